@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from minitrain.commands import compare, export, plan, printable, sample, train
+from minitrain.course.flags import add_course_commands
 from minitrain.parallel.launch import RankError
 from minitrain.planner.question import Question
 from minitrain.sampling import TEMPERATURE
@@ -23,7 +24,7 @@ def main(argv: list[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="replace")  # not every console can show every character
     try:
         arguments = vars(build_parser().parse_args(argv))
-        arguments.pop("command")(**arguments)
+        return arguments.pop("command")(**arguments) or 0
     except UserError as error:
         return _fail(printable(str(error)).replace("\n", "\\n"), status=2)
     except (RankError, OSError) as error:
@@ -32,7 +33,6 @@ def main(argv: list[str] | None = None) -> int:
         return _fail(str(stopped), stopped.status)
     except KeyboardInterrupt:
         return _fail("interrupted", status=130)
-    return 0
 
 
 class _Parser(argparse.ArgumentParser):
@@ -107,6 +107,9 @@ def build_parser() -> argparse.ArgumentParser:
         planner.add_flag(setting.name, setting.default, **setting.metadata)
     planner.add_argument("--json", action="store_true", dest="as_json", help="print JSON")
     planner.add_argument("--plot", type=Path, metavar="FILE", help="also save a picture")
+
+    course = commands.add_parser("course", help="set, solve and grade the book's exercises")
+    add_course_commands(course.add_subparsers(required=True))
     return parser
 
 

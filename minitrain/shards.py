@@ -14,6 +14,8 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from minitrain.parallel.collectives import from_every_rank
 
+Measure = Callable[[Tensor], Tensor]  # from a gradient to one number
+
 
 def mark_as_shard(parameter: Tensor) -> None:
     _notice_fused_steps()
@@ -24,18 +26,29 @@ def is_shard(parameter: Tensor) -> bool:
     return getattr(parameter, "is_shard", False)
 
 
-def sum_over_gradients(parameters: Sequence[Tensor], measure: Callable[[Tensor], Tensor]) -> Tensor:
+def sum_over_gradients(parameters: Sequence[Tensor], measure: Measure) -> Tensor:
     """Add up `measure(gradient)` over the whole model, wherever its pieces are."""
+    if any(is_shard(parameter) for parameter in parameters):
+        return sum_over_ranks(parameters, measure)
+    return sum_on_this_rank(parameters, measure)
+
+
+def sum_over_ranks(parameters: Sequence[Tensor], measure: Measure) -> Tensor:
+    """Add up every rank's shards. A parameter that is whole on all ranks counts once."""
+    pieces = sum_on_this_rank([p for p in parameters if is_shard(p)], measure)
+    wholes = sum_on_this_rank([p for p in parameters if not is_shard(p)], measure)
+    return from_every_rank(pieces, "clipping or unscaling the gradients").sum() + wholes.to(pieces)
+
+
+def sum_on_this_rank(parameters: Sequence[Tensor], measure: Measure) -> Tensor:
+    """Add up `measure(gradient)` over the gradients that are here, in the widest type there is."""
     device = parameters[0].device if parameters else torch.device("cpu")
     dtype = torch.float32 if device.type == "mps" else torch.float64
-    whole, pieces = torch.zeros(2, dtype=dtype, device=device)
+    total = torch.zeros((), dtype=dtype, device=device)
     for parameter in parameters:
         if parameter.grad is not None:
-            total = pieces if is_shard(parameter) else whole
             total += measure(parameter.grad).to(device)
-    if any(is_shard(parameter) for parameter in parameters):
-        pieces = from_every_rank(pieces, "clipping or unscaling the gradients").sum()
-    return whole + pieces
+    return total
 
 
 @cache

@@ -2,12 +2,14 @@
 
 import gc
 import os
+from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, is_hypothesis_test, seed, settings
 
-import minitrain as mt
+SEED = int(os.environ.get("MINITRAIN_SEED", 0))  # an instructor's choice of other examples
 
 # The same examples every time, unless HYPOTHESIS_PROFILE=explore asks for many new ones.
 settings.register_profile(
@@ -17,6 +19,8 @@ settings.register_profile(
     deadline=None,
     database=None,
     suppress_health_check=[HealthCheck.too_slow],
+    report_multiple_bugs=False,
+    phases=set(Phase) - {Phase.explain},
 )
 settings.register_profile(
     "explore", settings.get_profile("seeded"), derandomize=False, max_examples=500
@@ -26,11 +30,24 @@ settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
 pytest.register_assert_rewrite("support")
 
 
+def pytest_configure():
+    """In a course's workspace, an installed minitrain would pass every test for the learner."""
+    own, found = Path(__file__).resolve().parents[1] / "minitrain", find_spec("minitrain")
+    if not (found and found.origin and Path(found.origin).resolve().parent == own):
+        raise pytest.UsageError(f"these tests are for {own}, which is missing or not imported")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if SEED and is_hypothesis_test(item.obj):
+            seed(SEED)(item.function)
+
+
 @pytest.fixture(autouse=True)
 def one_thread_and_a_seed():
     """The number of threads decides the order of sums, and so their last bits."""
     torch.set_num_threads(1)
-    torch.manual_seed(0)
+    torch.manual_seed(SEED)
 
 
 @pytest.fixture
@@ -44,11 +61,13 @@ def no_collector():
 @pytest.fixture(scope="session")
 def on_ranks():
     """`on_ranks(nproc, fn, *args)` is `mt.launch`, with the processes reused."""
+    from minitrain import Ranks  # late, so that an error in the package is reported as a test's
+
     pools = {}
 
     def run(nproc, fn, *args):
         if nproc not in pools or pools[nproc].closed:
-            pools[nproc] = mt.Ranks(nproc)
+            pools[nproc] = Ranks(nproc, timeout=float(os.environ.get("MINITRAIN_PATIENCE", 60)))
         return pools[nproc].run(fn, *args)
 
     yield run

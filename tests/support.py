@@ -1,13 +1,16 @@
 """Strategies, toy models and comparisons that several chapters' tests share."""
 
+import itertools
 import runpy
 from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
 
 import torch
+from differences import side_by_side
 from hypothesis import strategies as st
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import minitrain as mt
 from minitrain.data import Batch
@@ -15,6 +18,7 @@ from minitrain.data import Batch
 ROOT = Path(__file__).parents[1]
 
 seeds = st.integers(0, 2**31)
+small_numbers = st.integers(-9, 9).map(float)  # for examples that can be followed by hand
 half_dtypes = st.sampled_from([torch.float16, torch.bfloat16])
 dtypes = st.sampled_from([torch.float32, torch.float16, torch.bfloat16])
 
@@ -50,9 +54,54 @@ def gradients(model):
     return {name: parameter.grad for name, parameter in model.named_parameters()}
 
 
+def one_weight():
+    weight = nn.Parameter(torch.ones(()))
+    return weight, torch.optim.SGD([weight], lr=1.0)
+
+
+def ones_layer(count=1):
+    layer = nn.Linear(count, 1, bias=False)
+    nn.init.ones_(layer.weight)
+    return layer
+
+
+class Spy(TorchDispatchMode):
+    """Notes the operations that reach the kernels."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.calls.append((op.__name__, args))
+        return op(*args, **(kwargs or {}))
+
+    def types_in(self, word):
+        return {args[0].dtype for name, args in self.calls if word in name}
+
+
+def profiler_peak(work):
+    """Add up the allocator's own events."""
+    cpu = torch.profiler.ProfilerActivity.CPU
+    with torch.profiler.profile(activities=[cpu], profile_memory=True, acc_events=True) as profile:
+        work()
+    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
+    events.sort(key=lambda event: event.start_ns())
+    return max(itertools.accumulate((event.nbytes() for event in events), initial=0))
+
+
+def assert_close(ours, stock, rtol, atol=0, equal_nan=False):
+    """`torch.testing.assert_close`, with the first difference shown side by side."""
+    tolerance = {"rtol": rtol, "atol": atol, "equal_nan": equal_nan}
+    try:
+        torch.testing.assert_close(ours, stock, **tolerance)
+    except (AssertionError, TypeError):
+        raise AssertionError(side_by_side(ours, stock, tolerance)) from None
+
+
 def assert_same_bits(ours, stock, equal_nan=False):
     """Compare tensors, or lists or dicts of them, with no tolerance."""
-    torch.testing.assert_close(ours, stock, rtol=0, atol=0, equal_nan=equal_nan)
+    assert_close(ours, stock, rtol=0, equal_nan=equal_nan)
 
 
 def assert_same_in_float64(ours, stock):
@@ -61,7 +110,7 @@ def assert_same_in_float64(ours, stock):
     A float64 operation errs by 1e-16, and these tests chain fewer than a million on values near 1.
     A wrong formula errs by far more than the resulting 1e-10.
     """
-    torch.testing.assert_close(ours, stock, rtol=1e-10, atol=1e-10)
+    assert_close(ours, stock, rtol=1e-10, atol=1e-10)
 
 
 @dataclass(frozen=True)

@@ -39,6 +39,13 @@ class Weights(nn.Module):
         return fn(self)
 
 
+class Wanderer(Awkward):
+    def forward(self, x, route):
+        for index in route:
+            x = self.call(self.blocks[index], x)
+        return (self.gain * x).square().mean()
+
+
 def wrap(module, stage, **options):
     if stage == 0:
         return mt.DataParallel(module, **options)
@@ -130,10 +137,11 @@ def bytes_held_in_an_accumulation(stage, dtype, **options):
 class Gathered:
     """Note which blocks' weights have memory, whenever a block computes in forward or backward."""
 
-    def __init__(self, gpt):
+    def __init__(self, module):
         self.storages, self.seen = {}, []
-        for index, block in enumerate(gpt.blocks):
-            block.mlp.up.register_forward_hook(partial(self.spy, index))
+        for index, block in enumerate(module.blocks):
+            layer = next(m for m in block.modules() if isinstance(m, nn.Linear))
+            layer.register_forward_hook(partial(self.spy, index))
 
     def spy(self, index, layer, _, output):
         self.storages[index] = layer.weight.untyped_storage()
@@ -145,10 +153,10 @@ class Gathered:
     def look(self, *_):
         self.seen.append([index for index, storage in self.storages.items() if storage.nbytes()])
 
-    def during_a_step(self, model):
+    def during_a_step(self, model, x=None):
         """Return the looks of forward, one after it, those of backward, and one at the end."""
         self.seen = []
-        loss = model(torch.zeros(1, 4, dtype=torch.long)).sum()
+        loss = model(torch.zeros(1, 4, dtype=torch.long) if x is None else x).sum()
         self.look()
         loss.backward()
         self.look()

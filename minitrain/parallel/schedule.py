@@ -3,9 +3,9 @@
     forward:   gather, compute, release
     backward:  gather, compute, release, reduce
 
-Hooks on the module run the first line. A hook on its output starts the second, and `_Wholes`, the
-graph's link from the shards to the whole parameters, ends it. The timetable is the same at every
-stage. Below stage 3, releasing keeps the weights, and most gathers find nothing to do.
+Hooks on the module run the first line. A hook on its output starts the second, and the graph's
+link from the shards to the whole parameters ends it. The timetable is the same at every stage.
+Below stage 3, releasing keeps the weights, and most gathers find nothing to do.
 """
 
 import itertools

@@ -117,13 +117,6 @@ def test_clipping_leaves_a_short_gradient_untouched():
     assert_same_bits(ours[0].grad, before[0].grad)
 
 
-def test_clipping_survives_gradients_whose_squares_overflow():
-    weight = nn.Parameter(torch.zeros(2))
-    weight.grad = torch.full((2,), 1e20)
-    assert mt.clip_grad_norm_([weight], 1.0).item() == pytest.approx(math.sqrt(2) * 1e20)
-    assert weight.grad.norm().item() == pytest.approx(1.0)
-
-
 def test_the_schedule_climbs_holds_and_falls():
     rates = [learning_rate(step, 100, peak=2.0) for step in (1, 5, 10, 51, 76, 100)]
     assert rates == pytest.approx([0.2, 1.0, 2.0, 2.0, 1.0, 0.04])

@@ -1,8 +1,5 @@
 """`measure_memory` counts real storage, names it rightly, and agrees with the profiler."""
 
-import itertools
-import weakref
-
 import pytest
 import torch
 from hypothesis import given
@@ -10,11 +7,11 @@ from hypothesis import strategies as st
 from references import stock_fully_shard
 from support import (
     Awkward,
-    Quirks,
     assert_same_bits,
     gpt_configs,
     gradients,
     naive_version,
+    profiler_peak,
     quirks,
     random_batch,
 )
@@ -24,41 +21,6 @@ import minitrain as mt
 from minitrain.loss import accumulate_gradients
 
 DEEP = mt.GPTConfig(layers=12, width=256, heads=4, context=256)
-
-actions = st.lists(
-    st.tuples(
-        st.sampled_from(["allocate", "view", "copy", "change", "drop"]),
-        st.integers(1, 1000),
-    ),
-    max_size=25,
-)
-
-
-def perform(actions):
-    tensors = []
-    for action, number in actions:
-        if action == "allocate" or not tensors:
-            tensors.append(torch.ones(number))
-            continue
-        index = number % len(tensors)
-        if action == "view":
-            tensors.append(tensors[index][::2])
-        elif action == "copy":
-            tensors.append(tensors[index].clone())
-        elif action == "change":
-            tensors[index].neg_()
-        else:
-            del tensors[index]
-
-
-def profiler_peak(work):
-    """Add up the allocator's own events."""
-    cpu = torch.profiler.ProfilerActivity.CPU
-    with torch.profiler.profile(activities=[cpu], profile_memory=True, acc_events=True) as profile:
-        work()
-    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
-    events.sort(key=lambda event: event.start_ns())
-    return max(itertools.accumulate((event.nbytes() for event in events), initial=0))
 
 
 def meter_peak(work):
@@ -79,11 +41,6 @@ def training_step(config, sequences, device="cpu"):
     return step
 
 
-@given(actions)
-def test_the_peak_of_any_sequence_of_views_and_copies_is_the_profilers(actions):
-    assert meter_peak(lambda: perform(actions)) == profiler_peak(lambda: perform(actions))
-
-
 def test_the_peak_of_a_step_of_the_deep_model_is_within_5_percent_of_the_profilers():
     step = training_step(DEEP, sequences=4)
     step()
@@ -99,14 +56,6 @@ def test_the_peak_on_cuda_is_within_5_percent_of_the_allocators():
     step()
     allocated = torch.cuda.max_memory_allocated() - before
     assert meter_peak(step) == pytest.approx(allocated, rel=0.05)
-
-
-def test_the_peak_is_above_the_level_on_entry():
-    old = torch.ones(1000)
-    with mt.measure_memory() as memory:
-        old[:500].add_(1)
-        new = old[:100] * torch.tensor(2.0)
-    assert (memory.peak, memory.timeline[-1].total) == (404, old.nbytes + new.nbytes)
 
 
 def test_freeing_an_owners_old_gradients_makes_room():
@@ -166,22 +115,6 @@ def test_activations_are_the_tensors_that_autograd_saves(config, backward):
     assert memory.most("activations") == sum(saved.values()) + own
 
 
-def test_without_a_graph_there_are_no_activations():
-    model = Awkward(Quirks())
-    with mt.measure_memory() as memory, torch.no_grad():
-        loss = model(model.batch())
-    assert memory.most("activations") == 0
-    assert memory.timeline[-1].by_kind["temporaries"] == loss.nbytes
-
-
-def test_gradients_that_are_freed_straight_after_backward_are_named():
-    weight = nn.Parameter(torch.ones(100))
-    with mt.measure_memory() as memory:
-        weight.square().sum().backward()
-        weight.grad = None
-    assert memory.most("gradients") == 400
-
-
 def test_recomputed_tensors_count_as_activations():
     x = torch.ones(1000, requires_grad=True)
     with mt.measure_memory(x) as memory:
@@ -218,14 +151,6 @@ def test_measuring_changes_no_bit(config):
     with mt.measure_memory():
         measured = run()
     assert_same_bits(measured, run())
-
-
-def test_the_meter_keeps_nothing_alive_and_stops_at_the_end():
-    with mt.measure_memory() as outer, mt.measure_memory() as inner:
-        alive = weakref.ref(torch.ones(10).untyped_storage())
-        assert alive() is None
-    torch.ones(1000)
-    assert outer.peak == inner.peak == 40
 
 
 def test_one_device_is_reported():

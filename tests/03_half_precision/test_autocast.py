@@ -9,7 +9,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from operations import CALLS
 from support import assert_same_bits, gpt_configs, gradients, half_dtypes, random_batch, seeds
-from torch import nn
 from torch._subclasses import FakeTensorMode
 
 import minitrain as mt
@@ -103,47 +102,6 @@ def test_the_whole_gpt_has_stocks_types_on_cuda(fused):
         return seen
 
     assert types(mt.autocast) == types(stock_cuda_autocast)
-
-
-@given(st.lists(st.tuples(half_dtypes, st.booleans()), min_size=1, max_size=3))
-def test_the_innermost_context_decides(levels):
-    def nest(autocast, levels):
-        x = torch.full((2, 2), 1e5 / 3)  # fp16 and bf16 round this differently
-        if not levels:
-            return [x @ torch.eye(2)]
-        with autocast("cpu", *levels[0]):
-            return [*nest(autocast, levels[1:]), x @ torch.eye(2)]
-
-    assert_same_bits(nest(mt.autocast, levels), nest(torch.autocast, levels))
-
-
-def test_float64_integers_out_and_other_devices_are_left_alone():
-    x = torch.ones(2, 2)
-    with mt.autocast("cpu"):
-        results = [x.double() @ x.double(), x.long() @ x.long(), torch.mm(x, x, out=x.clone())]
-    with mt.autocast("cuda"):
-        results.append(x @ x)
-    assert [r.dtype for r in results] == [torch.float64, torch.int64, torch.float32, torch.float32]
-
-
-def test_steps_inside_one_context_move_the_loss():
-    layer, losses = nn.Linear(1, 1), []
-    optimizer = torch.optim.SGD(layer.parameters(), lr=0.1)
-    with mt.autocast("cpu"):
-        for _ in range(3):
-            loss = (layer(torch.ones(1)) - 5).square()
-            loss.backward()
-            optimizer.step()
-            optimizer.zero_grad()
-            losses.append(loss.item())
-    assert losses[0] > losses[1] > losses[2]
-
-
-def test_a_failed_operation_does_not_turn_casting_off():
-    with mt.autocast("cpu"):
-        with pytest.raises(RuntimeError):
-            torch.ones(2, 3) @ torch.ones(2, 3)
-        assert (torch.ones(2, 2) @ torch.ones(2, 2)).dtype == torch.bfloat16
 
 
 @pytest.mark.parametrize(("arguments", "cause"), [(["tpu"], "tpu"), (["cpu", torch.int8], "int8")])

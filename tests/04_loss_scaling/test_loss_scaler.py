@@ -4,32 +4,11 @@ import math
 
 import pytest
 import torch
+from steps import step_with
+from support import one_weight
 from torch import nn
 
 import minitrain as mt
-
-
-def one_weight():
-    weight = nn.Parameter(torch.ones(()))
-    return weight, torch.optim.SGD([weight], lr=1.0)
-
-
-def step_with(gradient, scaler, weight, optimizer):
-    weight.grad = torch.tensor(gradient)
-    stepped = scaler.step(optimizer)
-    scaler.update()
-    return stepped
-
-
-def test_scaling_rescues_a_gradient_that_fp16_would_lose():
-    def gradient(scaler):
-        weight, optimizer = one_weight()
-        scaler.scale(weight.half().float() * 2**-30).backward()
-        scaler.unscale_(optimizer)
-        return weight.grad.item()
-
-    assert gradient(mt.LossScaler(init_scale=1)) == 0
-    assert gradient(mt.LossScaler()) == 2**-30
 
 
 def test_step_says_whether_it_stepped():
@@ -52,20 +31,6 @@ def test_a_gradient_that_overflows_when_unscaled_is_skipped():
     assert not step_with(3e38, mt.LossScaler(init_scale=0.5, min_scale=0.1), *one_weight())
 
 
-def test_the_scale_does_not_grow_to_infinity():
-    scaler = mt.LossScaler(init_scale=2.0**127, growth_interval=1)
-    step_with(1.0, scaler, *one_weight())
-    assert scaler.get_scale() == 2.0**127
-
-
-def test_backward_after_unscaling_is_refused():
-    scaler, (weight, optimizer) = mt.LossScaler(), one_weight()
-    scaler.scale(weight).backward()
-    scaler.unscale_(optimizer)
-    with pytest.raises(RuntimeError, match="after the last backward"):
-        scaler.scale(weight).backward()
-
-
 def test_sparse_gradients_are_unscaled_and_checked():
     def step(factor):
         embedding, scaler = nn.Embedding(3, 1, sparse=True), mt.LossScaler()
@@ -84,15 +49,6 @@ def test_fp16_gradients_are_refused():
         mt.LossScaler().step(torch.optim.SGD([weight]))
 
 
-def test_two_optimizers_take_turns_and_skip_separately():
-    scaler, pairs = mt.LossScaler(init_scale=4), [one_weight(), one_weight()]
-    for factor, (weight, optimizer) in zip([math.inf, 3.0], pairs, strict=True):
-        scaler.scale(factor * weight).backward()
-        scaler.step(optimizer)
-    scaler.update()
-    assert ([weight.item() for weight, _ in pairs], scaler.get_scale()) == ([1, -2], 2)
-
-
 @pytest.mark.parametrize(
     "calls", [["unscale_", "unscale_"], ["step", "step"], ["step", "unscale_"]]
 )
@@ -101,15 +57,6 @@ def test_a_repeated_call_is_refused(calls):
     getattr(scaler, calls[0])(optimizer)
     with pytest.raises(RuntimeError, match="update"):
         getattr(scaler, calls[1])(optimizer)
-
-
-def test_a_loaded_scaler_continues_the_count():
-    first, second = mt.LossScaler(init_scale=4, growth_interval=3), mt.LossScaler()
-    for _ in range(2):
-        step_with(1.0, first, *one_weight())
-    second.load_state_dict(first.state_dict())
-    step_with(1.0, second, *one_weight())
-    assert second.get_scale() == 8
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from references import stock_fully_shard, train, whole_weights
-from support import Awkward, assert_same_bits, half_dtypes, quirks, random_batch
+from support import Awkward, assert_same_bits, half_dtypes, ones_layer, quirks, random_batch
 from torch import nn
 
 import minitrain as mt
@@ -30,12 +30,6 @@ SCHEDULERS = [
 ]
 
 
-def ones(count=1):
-    layer = nn.Linear(count, 1, bias=False)
-    nn.init.ones_(layer.weight)
-    return layer
-
-
 @given(quirks, half_dtypes, st.integers(1, 3))
 def test_masters_are_bit_equal_to_fully_shard(on_ranks, quirks, dtype, micro_batches):
     def both():
@@ -54,48 +48,17 @@ def test_masters_are_bit_equal_to_fully_shard(on_ranks, quirks, dtype, micro_bat
     assert_same_bits(ours, {name: stock[name] for name in trainable})
 
 
-@given(quirks, half_dtypes)
-def test_the_model_is_half_and_keeps_no_gradients(quirks, dtype):
-    model = Awkward(quirks)
-    masters = mt.MasterWeights(model, dtype)
-    model(model.batch()).backward()
-    assert {(p.dtype, p.grad) for p in model.parameters()} == {(dtype, None)}
-    assert {p.grad.dtype for p in masters.parameters() if p.grad is not None} == {torch.float32}
-
-
-def test_updates_too_small_for_fp16_add_up():
-    model = ones()
-    masters = mt.MasterWeights(model, torch.float16)
-    optimizer = torch.optim.SGD(masters.parameters(), lr=2**-14)
-    for _ in range(16):
-        model.weight.sum().backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        masters.copy_to_model()
-    assert model.weight.item() == 1 - 2**-10
-
-
 def test_adam_copes_with_zero_and_small_gradients():
-    model = ones(3)
+    model = ones_layer(3)
     masters = mt.MasterWeights(model, torch.float16)
     model(torch.tensor([0, 1e-3, 1]).half()).backward()
     mt.AdamW(masters.parameters(), lr=1e-3, weight_decay=0).step()
     assert masters.state_dict()["weight"][0].tolist() == pytest.approx([1, 0.999, 0.999])
 
 
-def test_weights_loaded_into_the_model_reach_the_masters():
-    model = nn.Sequential(ones())
-    masters = mt.MasterWeights(model, torch.float16)
-    model.load_state_dict({"0.weight": torch.full((1, 1), 5.0)})
-    model[0].weight.sum().backward()
-    torch.optim.SGD(masters.parameters(), lr=0.125).step()
-    masters.copy_to_model()
-    assert model[0].weight.item() == 4.875
-
-
 @pytest.mark.parametrize("masters_first", [True, False])
 def test_saved_masters_load_exactly_in_either_order(masters_first):
-    saved, model = ones(), nn.Linear(1, 1, bias=False)
+    saved, model = ones_layer(), nn.Linear(1, 1, bias=False)
     nn.init.constant_(saved.weight, 1 + 2**-12)
     saved_masters, masters = (mt.MasterWeights(m, torch.float16) for m in (saved, model))
     loads = [(masters, saved_masters), (model, saved)]
@@ -105,7 +68,7 @@ def test_saved_masters_load_exactly_in_either_order(masters_first):
 
 
 def test_loading_into_a_copy_of_the_model_leaves_the_masters_alone():
-    model = ones()
+    model = ones_layer()
     masters = mt.MasterWeights(model, torch.float16)
     for clone in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
         clone.load_state_dict({"weight": torch.zeros(1, 1)})
@@ -121,7 +84,7 @@ def test_buffers_and_batch_norms_stay_fp32():
 
 
 def test_a_weight_unfrozen_too_late_is_named():
-    model = ones().requires_grad_(False)
+    model = ones_layer().requires_grad_(False)
     masters = mt.MasterWeights(model, torch.float16)
     model.requires_grad_(True)
     with pytest.raises(RuntimeError, match="weight has no master"):
@@ -150,23 +113,6 @@ def test_any_optimizer_and_scheduler_act_as_on_an_fp32_model_cast_for_each_step(
     assert_same_bits(list(ours.parameters()), [p.to(dtype) for p in stock.parameters()])
 
 
-def test_micro_batches_add_up_in_fp32():
-    model = ones()
-    masters = mt.MasterWeights(model, torch.bfloat16)
-    for _ in range(300):  # bf16 cannot count past 256
-        model.weight.sum().backward()
-    assert next(masters.parameters()).grad.item() == 300
-
-
-def test_half_gradients_do_not_pile_up_during_backward():
-    model, held = nn.Sequential(*(ones() for _ in range(5))), []
-    mt.MasterWeights(model, torch.float16)
-    for layer in model:
-        layer.weight.register_hook(lambda _: held.extend(p.grad for p in model.parameters()))
-    model(torch.ones(1).half()).backward()
-    assert held == [None] * 25
-
-
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_state_is_18_bytes_a_parameter_and_activations_are_about_half(dtype):
     config = mt.GPTConfig()
@@ -185,13 +131,6 @@ def test_state_is_18_bytes_a_parameter_and_activations_are_about_half(dtype):
     assert half.most("activations") <= 0.55 * wide.most("activations")
 
 
-def test_fp32_weights_loaded_into_the_model_reach_the_masters_unrounded():
-    model = ones()
-    masters = mt.MasterWeights(model, torch.float16)
-    model.load_state_dict({"weight": torch.full((1, 1), 1 + 2**-12)})
-    assert masters.state_dict()["weight"].item() == 1 + 2**-12
-
-
 def test_a_state_that_does_not_fit_changes_nothing():
     masters = mt.MasterWeights(nn.Linear(1, 1), torch.float16)
     before = copy.deepcopy(masters.state_dict())
@@ -201,14 +140,14 @@ def test_a_state_that_does_not_fit_changes_nothing():
 
 
 def test_a_second_set_of_masters_is_refused():
-    model = ones()
+    model = ones_layer()
     mt.MasterWeights(model, torch.float16)
     with pytest.raises(ValueError, match="masters already"):
         mt.MasterWeights(model, torch.float16)
 
 
 def test_a_load_that_would_replace_the_weights_is_refused():
-    model = ones()
+    model = ones_layer()
     mt.MasterWeights(model, torch.float16)
     with pytest.raises(ValueError, match="assign=True"):
-        model.load_state_dict(ones().state_dict(), assign=True)
+        model.load_state_dict(ones_layer().state_dict(), assign=True)

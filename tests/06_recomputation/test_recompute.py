@@ -1,6 +1,5 @@
 """`recompute` gives the plain run's gradients, as stock checkpointing does, and holds less."""
 
-import weakref
 from dataclasses import dataclass
 from functools import cache, partial
 
@@ -12,7 +11,6 @@ from hypothesis import strategies as st
 from references import plain, stock_checkpoint
 from support import assert_same_bits, dtypes, gpt_configs, gradients, seeds
 from torch import nn
-from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.utils.parametrizations import spectral_norm
 
 import minitrain as mt
@@ -41,32 +39,6 @@ def test_gradients_and_random_state_are_bit_equal(config, dtype, nested, input_g
     assert_same_bits(ours, run(stock_checkpoint))
 
 
-def test_activations_are_freed_in_forward_and_again_in_backward(no_collector):
-    hidden = []
-
-    def region(x):
-        y = x.exp()
-        hidden.append(StorageWeakRef(y.untyped_storage()))
-        return y.sin()
-
-    x = torch.ones(3, requires_grad=True)
-    kept = region(x)
-    y = mt.recompute(region, x)
-    assert [storage.expired() for storage in hidden] == [False, True]
-    (kept + y).sum().backward()
-    assert [storage.expired() for storage in hidden] == [True, True, True]
-
-
-@pytest.mark.parametrize("backward", [True, False])
-def test_the_input_goes_when_the_graph_does(no_collector, backward):
-    x = torch.ones(3, requires_grad=True) * 2
-    alive, y = weakref.ref(x), mt.recompute(lambda x: x.exp().sin(), x)
-    if backward:
-        y.sum().backward()
-    del x, y
-    assert alive() is None
-
-
 def test_the_second_run_stops_at_the_last_saved_tensor():
     reached = []
 
@@ -77,22 +49,6 @@ def test_the_second_run_stops_at_the_last_saved_tensor():
 
     mt.recompute(region, torch.ones((), requires_grad=True)).backward()
     assert reached == ["the end"]
-
-
-def test_every_keyword_goes_to_the_function_and_any_result_comes_back():
-    x = torch.tensor(3.0, requires_grad=True)
-    y, label = mt.recompute(lambda pair, fn: (pair[0] * pair[1], fn), [x, x], fn="square")
-    assert (torch.autograd.grad(y, x)[0], label) == (6, "square")
-
-
-def test_retained_graphs_and_second_derivatives():
-    def derivatives(call):
-        x = torch.linspace(0, 1, 4, requires_grad=True)
-        y = call(lambda x: x.exp().sin(), x).sum()
-        (first,) = torch.autograd.grad(y, x, create_graph=True)
-        return first, torch.autograd.grad(first.sum() + y, x)
-
-    assert_same_bits(derivatives(mt.recompute), derivatives(plain))
 
 
 @pytest.mark.parametrize("autocast", [mt.autocast, torch.autocast])

@@ -1,10 +1,8 @@
 """What is kept is not computed again, and a plan stays within its budget."""
 
-import itertools
 import re
 from collections import Counter
 from dataclasses import replace
-from functools import reduce
 
 import pytest
 import torch
@@ -16,7 +14,6 @@ from support import assert_same_bits
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import minitrain as mt
-from minitrain.activations.plan import Option, Plan, cheapest_plan, least_budget
 from minitrain.data import training_batch
 from minitrain.model import Block
 from minitrain.trainer.config import TrainConfig, UserError, resolve
@@ -78,23 +75,6 @@ def test_a_kept_result_that_the_caller_overwrites_is_not_used():
 def test_an_unknown_name_is_refused():
     with pytest.raises(ValueError, match=r"attention.*'softmax'"):
         mt.Recompute(keep=["softmax"])
-
-
-numbers = st.integers(0, 20)
-options = st.builds(lambda s, more, cost: Option("", s, s + more, cost), numbers, numbers, numbers)
-
-
-@given(
-    st.lists(st.lists(options, min_size=1, max_size=3), min_size=1, max_size=5), st.integers(0, 80)
-)
-def test_the_planner_finds_what_trying_every_plan_finds(layers, budget):
-    every = [reduce(Plan.then, choice, Plan()) for choice in itertools.product(*layers)]
-    costs = [plan.cost for plan in every if plan.peak <= budget]
-    plan = cheapest_plan(layers, budget)
-
-    assert (plan and plan.cost) == min(costs, default=None)
-    assert plan is None or (plan in every and plan.peak <= budget)
-    assert least_budget(layers) == min(plan.peak for plan in every)
 
 
 @st.composite

@@ -65,15 +65,6 @@ def test_each_half_of_the_ring_and_its_direct_version(on_ranks, nproc, length, s
         assert_same_bits(ring_sum, sum(terms[rank + 1 :] + terms[: rank + 1]))
 
 
-def test_the_ring_takes_a_tensor_that_is_not_contiguous(on_ranks):
-    def job():
-        tensor = torch.arange(6).view(2, 3) * (1 + dist.get_rank())
-        ring_all_reduce_(tensor.T)
-        return tensor.tolist()
-
-    assert on_ranks(2, job) == [[[0, 3, 6], [9, 12, 15]]] * 2
-
-
 def test_the_ring_needs_a_row_for_each_rank(on_ranks):
     def job():
         with pytest.raises(ValueError, match="2 rows"):

@@ -23,7 +23,6 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 from wrapping import (
     LARGE,
-    Weights,
     awkward,
     bytes_sent_in_a_step,
     given_on_ranks,
@@ -152,19 +151,6 @@ def test_an_accumulation_sends_what_ddp_sends_for_one_micro_batch(on_ranks, npro
     stock = sum(on_ranks(nproc, bytes_sent_in_a_step, DistributedDataParallel))
     ours = sum(on_ranks(nproc, bytes_sent_in_a_step, mt.DataParallel, 3))
     assert ours == pytest.approx(stock, rel=0.01)
-
-
-def test_weights_may_be_frozen_and_thawed_between_steps(on_ranks):
-    def job():
-        model, seen = mt.DataParallel(Weights(a=1.0, b=1.0)), []
-        for trains in (False, True, False):
-            model.module.b.requires_grad_(trains)
-            model.zero_grad()
-            model(lambda m: m.a * m.b * (1 + dist.get_rank())).backward()
-            seen.append([p.grad and p.grad.item() for p in model.parameters()])
-        return seen
-
-    assert on_ranks(2, job) == [[[1.5, None], [1.5, 1.5], [1.5, None]]] * 2
 
 
 def test_a_reentrant_checkpoint_gives_the_right_gradients_or_an_error(on_ranks):

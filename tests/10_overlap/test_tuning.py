@@ -12,6 +12,7 @@ from support import Awkward, Quirks, assert_same_bits, dtypes, naive_version, qu
 from wrapping import (
     LARGE,
     Gathered,
+    Wanderer,
     awkward,
     bytes_held_in_an_accumulation,
     bytes_sent_in_a_step,
@@ -40,13 +41,6 @@ def test_no_bit_changes(on_ranks, quirks, tuning, stage, dtype, nproc, no_sync, 
         return trained(model, micro_batches=2, no_sync=no_sync)
 
     assert_same_bits(on_ranks(nproc, job, tuning), on_ranks(nproc, job, None))
-
-
-class Wanderer(Awkward):
-    def forward(self, x, route):
-        for index in route:
-            x = self.call(self.blocks[index], x)
-        return (self.gain * x).square().mean()
 
 
 @given_on_ranks(quirks, tunings, stages, seeds, st.booleans())

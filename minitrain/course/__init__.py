@@ -1,0 +1,1 @@
+"""Exercises, hints, planted bugs and grading, all cut from the package's own code."""

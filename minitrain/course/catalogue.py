@@ -1,0 +1,116 @@
+"""The tasks and the planted bugs, as each chapter's `tasks.toml` lists them."""
+
+import tomllib
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from minitrain.trainer.config import UserError
+
+
+@dataclass(frozen=True)
+class Bug:
+    """A mistake that is made by writing `wrong` in place of `right` in its task's file."""
+
+    name: str
+    mistake: str
+    right: str
+    wrong: str
+
+
+@dataclass(frozen=True)
+class Task:
+    """Some definitions of one file. `blanks` lose their bodies, and `helpers` go altogether."""
+
+    folder: str  # the chapter's, such as "04_loss_scaling"
+    position: int
+    name: str
+    title: str
+    points: float
+    file: str
+    blanks: list[str]
+    statement: str
+    hints: list[str]
+    helpers: list[str] = field(default_factory=list)
+    bugs: list[Bug] = field(default_factory=list)
+
+    @property
+    def chapter(self) -> int:
+        return int(self.folder.partition("_")[0])
+
+    @property
+    def number(self) -> str:
+        return f"{self.chapter}.{self.position}"
+
+    @property
+    def label(self) -> str:
+        return f"{self.number} {self.name}"
+
+    @property
+    def tests(self) -> str:
+        return f"tests/{self.folder}/test_task_{self.name}.py"
+
+
+def find_clone() -> Path:
+    """Return the clone that this package is in, or else the one that we stand in."""
+    for folder in [Path(__file__).resolve().parents[2], Path.cwd(), *Path.cwd().parents]:
+        if any(folder.glob("chapters/*/tasks.toml")) and (folder / "minitrain").is_dir():
+            return folder
+    raise UserError(
+        "this command needs a clone of minitrain, for its chapters and tests: run it inside one"
+    )
+
+
+def load_tasks(clone: Path) -> list[Task]:
+    tasks = []
+    for path in sorted(clone.glob("chapters/*/tasks.toml")):
+        try:
+            entries = tomllib.loads(path.read_text(encoding="utf-8")).get("task", [])
+            for position, entry in enumerate(entries, start=1):
+                bugs = [Bug(**bug) for bug in entry.pop("bug", [])]
+                tasks.append(Task(path.parent.name, position, **entry, bugs=bugs))
+        except (tomllib.TOMLDecodeError, TypeError) as error:
+            raise UserError(f"{path} cannot be read ({error}): see docs/teaching.md") from None
+    for task in tasks:
+        for needed in (task.file, task.tests):
+            if not (clone / needed).is_file():
+                raise UserError(f"task {task.label} needs {needed}, which is missing")
+        if sum(other.name == task.name for other in tasks) > 1:
+            raise UserError(f"two tasks are called {task.name}: rename one")
+    return tasks
+
+
+def of_chapters(tasks: Sequence[Task], chapters: str | None) -> list[Task]:
+    """Choose by a list such as "4,6" or "1-3,9". None stands for all."""
+    if chapters is None:
+        return list(tasks)
+    known, chosen = {task.chapter for task in tasks}, set[int]()
+    for part in chapters.split(","):
+        ends = [int(end) if end.strip().isdecimal() else 0 for end in part.split("-", 1)]
+        if not set(ends) <= known or ends[0] > ends[-1]:
+            raise UserError(
+                f"--chapters has {part.strip()!r}, and the tasks are in chapters {min(known)} to "
+                f"{max(known)}: write a list such as 4,6 or 1-3"
+            )
+        chosen.update(range(ends[0], ends[-1] + 1))
+    return [task for task in tasks if task.chapter in chosen]
+
+
+def chapter_list(tasks: Sequence[Task]) -> str:
+    return ",".join(map(str, sorted({task.chapter for task in tasks})))
+
+
+def named(tasks: Sequence[Task], word: str | None) -> list[Task]:
+    """Choose by a chapter's number, or by a task's number or name. None stands for all."""
+    if word is None:
+        return list(tasks)
+    key = word.lower().replace("-", "_")
+    chosen = [
+        task
+        for task in tasks
+        if key in (task.name, task.number, task.folder) or key.lstrip("0") == str(task.chapter)
+    ]
+    if not chosen:
+        labels = ", ".join(task.label for task in tasks)
+        raise UserError(f"there is no chapter or task {word!r} here: the tasks are {labels}")
+    return chosen

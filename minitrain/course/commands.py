@@ -1,0 +1,58 @@
+"""What each `minitrain course` command does, once its flags have been parsed."""
+
+import random
+from pathlib import Path
+from typing import Any
+
+from minitrain.course import gradescope, grading, learning, proofs, workspace
+from minitrain.course.catalogue import find_clone, load_tasks, of_chapters
+from minitrain.course.runner import Settings
+from minitrain.trainer.config import UserError
+
+GRADES, AUTOGRADER = Path("grades"), Path("autograder.zip")
+
+
+def new(
+    folder: Path, chapters: str | None = None, bug: str | None = None, seed: int | None = None
+) -> None:
+    """An empty `bug` stands for any."""
+    clone, hunt = find_clone(), None
+    tasks = of_chapters(load_tasks(clone), chapters)
+    if bug is not None:
+        bugs = [(task, each) for task in tasks for each in task.bugs]
+        matching = [pair for pair in bugs if bug in ("", pair[1].name)]
+        if not matching:
+            names = ", ".join(each.name for _, each in bugs)
+            raise UserError(f"these chapters have no bug called {bug!r}: they have {names}")
+        hunt = random.Random(seed).choice(matching)
+    elif seed is not None:
+        raise UserError("--seed only chooses a bug: add --bug")
+    workspace.create(folder, clone, tasks, hunt)
+    what = "one planted bug" if hunt else f"{len(tasks)} tasks"
+    print(f"{folder} has {what}. Read its README.md, and run `minitrain course check` inside it.")
+
+
+def check(which: str | None = None, **flags: Any) -> int:
+    return 0 if learning.check(which, Settings(**flags)) else 1
+
+
+def hint(which: str | None = None) -> None:
+    learning.hint(which)
+
+
+def grade(
+    path: Path, out: Path = GRADES, chapters: str | None = None, single: bool = False, **flags: Any
+) -> None:
+    grading.grade(find_clone(), path, out, chapters, single, Settings(**flags))
+
+
+def package(out: Path = AUTOGRADER, chapters: str | None = None, **flags: Any) -> None:
+    clone = find_clone()
+    gradescope.package(clone, of_chapters(load_tasks(clone), chapters), out, Settings(**flags))
+    print(f"Upload {out} as the autograder. It holds the reference, so keep it from students.")
+
+
+def verify(chapters: str | None = None, only: str | None = None, **flags: Any) -> int:
+    clone = find_clone()
+    tasks = of_chapters(load_tasks(clone), chapters)
+    return 0 if proofs.verify(clone, tasks, only, Settings(**flags)) else 1

@@ -1,0 +1,64 @@
+"""Turning the reference's source into an exercise: with blanks, or with a bug."""
+
+import ast
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from minitrain.course.catalogue import Bug, Task
+from minitrain.trainer.config import UserError
+
+# What a blank raises. It tells a task that is not begun from one that waits for another.
+BLANK_ERROR = re.compile(r"NotImplementedError: task (\d+\.\d+ \w+)")
+
+
+def cut(source: str, tasks: Iterable[Task]) -> str:
+    """Take the answers to these tasks out of their file."""
+    for task in tasks:
+        for name in task.helpers:
+            source = _without(source, _find(source, name, task))
+        for index, name in enumerate(task.blanks):
+            heading = f"Task {task.label}: {task.title}"
+            note = f"{heading}\n\n{task.statement}" if index == 0 else f"{heading}, continued."
+            source = _with_blank(source, _find(source, name, task), note, task)
+    return source
+
+
+def plant(source: str, bug: Bug) -> str:
+    if (count := source.count(bug.right)) != 1:
+        raise UserError(f"the bug {bug.name} fits {count} places in its file: make `right` fit one")
+    return source.replace(bug.right, bug.wrong)
+
+
+def _find(source: str, dotted_name: str, task: Task) -> Any:
+    node: Any = ast.parse(source)
+    for name in dotted_name.split("."):
+        node = next((child for child in node.body if getattr(child, "name", None) == name), None)
+        if node is None:
+            raise UserError(f"task {task.label} names {dotted_name}, which {task.file} lacks")
+    return node
+
+
+def _without(source: str, node: Any) -> str:
+    lines = source.splitlines(keepends=True)
+    start = min(part.lineno for part in [node, *node.decorator_list]) - 1
+    return "".join(lines[: _above_comments(lines, start)] + lines[node.end_lineno :])
+
+
+def _with_blank(source: str, function: Any, note: str, task: Task) -> str:
+    """Keep the signature and the docstring. Comments go with the body, which they would betray."""
+    lines, first = source.splitlines(keepends=True), function.body[0]
+    if not isinstance(function, ast.FunctionDef):
+        raise UserError(f"task {task.label} blanks {function.name}: name its methods instead")
+    has_docstring = ast.get_docstring(function) is not None
+    start = first.end_lineno if has_docstring else _above_comments(lines, first.lineno - 1)
+    body = [f"# {line}".rstrip() for line in note.splitlines()]
+    body.append(f'raise NotImplementedError("task {task.label}")')
+    indented = [" " * first.col_offset + line + "\n" for line in body]
+    return "".join(lines[:start] + indented + lines[function.end_lineno :])
+
+
+def _above_comments(lines: list[str], index: int) -> int:
+    while index and lines[index - 1].strip()[:1] in ("", "#"):
+        index -= 1
+    return index

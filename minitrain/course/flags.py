@@ -1,0 +1,58 @@
+"""The flags of the `minitrain course` commands."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from minitrain.course import commands
+from minitrain.course.grading import NO_SANDBOX
+from minitrain.course.proofs import KINDS
+from minitrain.course.runner import Settings
+
+# For each flag that several commands have: its default, and the rest of its declaration.
+SHARED: dict[str, tuple[Any, dict[str, Any]]] = {
+    "chapters": ("all", {"type": str, "metavar": "LIST", "help": "such as 4,6 or 1-3"}),
+    "seed": (Settings.seed, {"type": int, "help": "another seed gives other test examples"}),
+    "time_limit": (Settings.time_limit, {"type": float, "help": "seconds for each task"}),
+    "jobs": (Settings.jobs, {"type": int, "help": "tasks to test at once"}),
+}
+RUNNING = ("seed", "time_limit", "jobs")
+
+
+def add_course_commands(subparsers: Any) -> None:
+    def add(command: Callable[..., Any], meaning: str, *flags: str, note: str = "") -> Any:
+        description = f"{meaning[0].upper()}{meaning[1:]}. {note}"
+        parser = subparsers.add_parser(command.__name__, help=meaning, description=description)
+        parser.set_defaults(command=command)
+        for name in flags:
+            parser.add_flag(name, SHARED[name][0], **SHARED[name][1])
+        return parser
+
+    new = add(commands.new, "write a workspace with blanks to fill in", "chapters")
+    new.add_argument("folder", type=Path, metavar="DIR", help="a new or empty folder")
+    new.add_argument(
+        "--bug", nargs="?", const="", metavar="NAME", help="plant a bug, in place of the blanks"
+    )
+    new.add_flag("seed", None, type=int, help="decides which bug (default: any)")
+
+    which = {"nargs": "?", "metavar": "CHAPTER_OR_TASK", "help": "such as 4, 4.2 or unscale"}
+    add(commands.check, "test the workspace that you are in", *RUNNING).add_argument(
+        "which", **which
+    )
+    add(commands.hint, "show the next hint for a task").add_argument("which", **which)
+
+    grade = add(commands.grade, "score submissions", *RUNNING, note=NO_SANDBOX)
+    grade.add_argument(
+        "path", type=Path, metavar="PATH", help="a folder or zip, or a folder of them"
+    )
+    grade.add_flag("chapters", "those of the workspaces", **SHARED["chapters"][1])
+    grade.add_flag("out", commands.GRADES, type=Path, metavar="DIR", help="a new folder")
+    grade.add_argument("--single", action="store_true", help="PATH is one submission, in any form")
+
+    package = add(
+        commands.package, "build Gradescope's autograder", "chapters", "seed", "time_limit"
+    )
+    package.add_flag("out", commands.AUTOGRADER, type=Path, metavar="FILE", help="a new file")
+
+    verify = add(commands.verify, "prove that tests catch blanks and bugs", "chapters", *RUNNING)
+    verify.add_flag("only", None, choices=KINDS, help="one kind of claim")

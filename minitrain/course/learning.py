@@ -1,0 +1,67 @@
+"""What a learner runs in a workspace: `check` and `hint`."""
+
+import textwrap
+from functools import partial
+from pathlib import Path
+
+from minitrain.commands import printable
+from minitrain.course.catalogue import Task, named
+from minitrain.course.processes import in_parallel
+from minitrain.course.runner import Outcome, Settings, run_task
+from minitrain.course.workspace import Workspace
+
+
+def check(which: str | None, settings: Settings) -> bool:
+    """Print each task's state, and the first failure in full. Return whether all passed."""
+    workspace = Workspace.around(Path.cwd())
+    tasks, outcomes = named(workspace.tasks, which), []
+    work = [partial(_outcome, workspace, task, settings) for task in tasks]
+    with in_parallel(work, settings.jobs) as results:
+        for task, outcome in zip(tasks, results, strict=True):
+            print(f"{task.number:>5} {task.name:<16}{outcome.status}", flush=True)
+            workspace.note("passed", task.name, outcome.passed)
+            outcomes.append((task, outcome))
+
+    done = [task for task, outcome in outcomes if outcome.passed]
+    earned, possible = (sum(task.points for task in group) for group in (done, tasks))
+    print(f"\nPassed {len(done)} of {len(tasks)}, for {earned:g} of {possible:g} points.")
+    unfinished = [(task, outcome) for task, outcome in outcomes if not outcome.passed]
+    if unfinished:
+        # A task that has been tried and went wrong is of more interest than one that is blank.
+        tried = [pair for pair in unfinished if pair[1].status in ("failed", "stopped")]
+        task, outcome = (tried or unfinished)[0]
+        print(f"\n{task.label}: {task.title}\n{textwrap.indent(printable(outcome.detail), '  ')}")
+        print(f"\nFor a hint:      minitrain course hint {'' if workspace.clues else task.name}")
+        print(f"For the details: python -m pytest -x {task.tests}")
+    return not unfinished
+
+
+def _outcome(workspace: Workspace, task: Task, settings: Settings) -> Outcome:
+    if workspace.is_untouched(task):
+        return Outcome("not started", f"Fill in {', '.join(task.blanks)} in {task.file}.")
+    for needed in (task.file, task.tests, "tests/conftest.py", "minitrain/__init__.py"):
+        if not (workspace.path / needed).is_file():
+            return Outcome("missing", f"{needed} is gone: copy it from a new workspace.")
+    return run_task(workspace.path, task, settings)
+
+
+def hint(which: str | None) -> None:
+    """Show one hint more than last time, for the first task that has not passed a check."""
+    workspace = Workspace.around(Path.cwd())
+    tasks, passed = named(workspace.tasks, which), workspace.recall("passed")
+    task = next((task for task in tasks if not passed.get(task.name)), None)
+    if workspace.clues:
+        title, hints = "The bug", workspace.clues
+    elif task or len(tasks) == 1:
+        task = task or tasks[0]
+        title, hints = f"{task.label}: {task.title}", task.hints
+    else:
+        print("All of these passed their last check. Name a task to see its hints all the same.")
+        return
+
+    shown = min(workspace.recall("hints").get(title, 0) + 1, len(hints))
+    workspace.note("hints", title, shown)
+    print(title)
+    for number, text in enumerate(hints[:shown], start=1):
+        print(f"\nHint {number} of {len(hints)}\n{textwrap.indent(text, '  ')}")
+    print("\nAsk again for the next." if shown < len(hints) else "\nThat was the last.")

@@ -1,0 +1,99 @@
+"""Running a command that may never end, and leaving nothing of it behind. This is no sandbox."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+import psutil
+
+T = TypeVar("T")
+
+MEMORY_LIMIT = 4 * 10**9  # bytes, in any one process; a correct solution needs a tenth of that
+MARK = "MINITRAIN_RUN"
+
+_interrupted = threading.Event()
+
+
+def run_limited(
+    command: list[str], folder: Path, environment: dict[str, str], seconds: float
+) -> str | None:
+    """Run a command, and say which limit stopped it, if one did. Its output is thrown away."""
+    mark, deadline = uuid.uuid4().hex, time.monotonic() + seconds
+    process = subprocess.Popen(
+        command,
+        cwd=folder,
+        env=environment | {MARK: mark},
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,
+    )
+    try:
+        while process.poll() is None:
+            if _interrupted.wait(0.2) or time.monotonic() > deadline:
+                return "time"
+            if _largest_memory(process.pid) > MEMORY_LIMIT:
+                return "memory"
+        return None
+    finally:
+        _kill_all(process, mark)
+
+
+@contextmanager
+def in_parallel(work: Iterable[Callable[[], T]], jobs: int) -> Iterator[Iterator[T]]:
+    """Yield the results in order. However the block ends, every `run_limited` ends with it."""
+
+    def interrupt(*_: Any) -> None:
+        raise KeyboardInterrupt
+
+    _interrupted.clear()
+    pool = ThreadPoolExecutor(jobs)
+    signals = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+    # Under nohup, SIGHUP is ignored and has to stay so.
+    fatal = [number for number in signals if signal.getsignal(number) == signal.SIG_DFL]
+    try:
+        for number in fatal:
+            signal.signal(number, interrupt)
+        yield pool.map(lambda piece: piece(), work)
+    finally:
+        _interrupted.set()
+        pool.shutdown(cancel_futures=True)
+        _interrupted.clear()
+        for number in fatal:
+            signal.signal(number, signal.SIG_DFL)
+
+
+def _largest_memory(pid: int) -> int:
+    with suppress(psutil.Error):
+        parent = psutil.Process(pid)
+        return max(each.memory_info().rss for each in [parent, *parent.children(recursive=True)])
+    return 0
+
+
+def _kill_all(process: subprocess.Popen[bytes], mark: str) -> None:
+    if sys.platform != "win32":
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, signal.SIGKILL)
+    process.kill()
+    process.wait()
+    # One that has left the group, and lost its parent, still has our mark in its environment.
+    while strays := [each for each in psutil.process_iter() if _has_mark(each, mark)]:
+        for stray in strays:
+            with suppress(psutil.Error):
+                stray.kill()
+        time.sleep(0.05)
+
+
+def _has_mark(process: psutil.Process, mark: str) -> bool:
+    with suppress(psutil.Error, OSError):
+        return process.environ().get(MARK) == mark
+    return False

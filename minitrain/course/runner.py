@@ -1,0 +1,136 @@
+"""Running one task's tests in a process of their own, and saying plainly how they went."""
+
+import json
+import os
+import re
+import sys
+import tempfile
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Literal
+
+import psutil
+
+from minitrain.course.catalogue import Task
+from minitrain.course.cutting import BLANK_ERROR
+from minitrain.course.processes import MEMORY_LIMIT, run_limited
+from minitrain.course.tree import Tree, write_tree
+from minitrain.trainer.config import UserError
+
+FRAME = re.compile(r'File ".*[\\/](minitrain[\\/][\w\\/]+\.py)", line (\d+)')
+
+
+@dataclass(frozen=True)
+class Settings:
+    """How tests are run."""
+
+    seed: int = 0
+    time_limit: float = 120  # seconds, for each task
+    jobs: int = max(1, min(4, (psutil.cpu_count() or 1) // 2))
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.seed < 2**31:
+            raise UserError(f"--seed is {self.seed}: use a number from 0 to {2**31 - 1}")
+        if not 0 < self.time_limit <= 86_400:
+            raise UserError(f"--time-limit is {self.time_limit:g}: use seconds, up to a day's")
+        if self.jobs < 1:
+            raise UserError(f"--jobs is {self.jobs}: use 1 or more")
+        if not (find_spec("pytest") and find_spec("hypothesis")):
+            raise UserError("this needs pytest and Hypothesis: run `pip install -e '.[course]'`")
+
+
+@dataclass(frozen=True)
+class Outcome:
+    status: Literal["passed", "failed", "stopped", "not started", "waiting", "missing"]
+    detail: str = ""
+
+    @property
+    def passed(self) -> bool:
+        return self.status == "passed"
+
+
+def run_in_copy(tree: Tree, task: Task, settings: Settings) -> Outcome:
+    with tempfile.TemporaryDirectory(prefix="minitrain-", ignore_cleanup_errors=True) as folder:
+        write_tree(tree, Path(folder))
+        return run_task(Path(folder), task, settings)
+
+
+def run_task(root: Path, task: Task, settings: Settings) -> Outcome:
+    """A task passes only on word that all its tests did. An exit status of 0 proves nothing."""
+    with tempfile.TemporaryDirectory(prefix="minitrain-", ignore_cleanup_errors=True) as folder:
+        command = [sys.executable, "-m", "pytest", task.tests, "-x", "--capture=no", "--tb=no"]
+        command += ["-p", "verdict", "-p", "no:cacheprovider", "-p", "no:faulthandler"]
+        # The process stops itself on time, to say where it was. Ours is the second line of defence.
+        limit = run_limited(
+            command, root, _environment(root, folder, settings), settings.time_limit + 5
+        )
+        stack, verdict = (_read(Path(folder, name)) for name in ("stack.txt", "verdict.json"))
+
+    try:
+        record = json.loads(verdict)
+        if record["failure"]:
+            return _explain(root, task, **record["failure"])
+        if record["passed"] == record["tests"] > 0:
+            return Outcome("passed")
+    except (ValueError, KeyError, TypeError):
+        pass
+    if limit == "memory":
+        cause = f"It took more than {MEMORY_LIMIT / 1e9:g} GB of memory."
+    elif limit == "time" or stack.startswith("Timeout"):
+        cause = f"It ran for more than {settings.time_limit:g} s: an endless loop, or a deadlock?"
+    else:
+        cause = "The process ended before the tests did: a crash, or a call of exit?"
+    frames = FRAME.findall(stack)[::-1]  # this trace has the innermost call first
+    return Outcome("stopped", "\n".join([cause, *_whereabouts(root, task, frames)]))
+
+
+def _environment(root: Path, scratch: str, settings: Settings) -> dict[str, str]:
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith(("PYTEST", "HYPOTHESIS"))}
+    return inherited | {
+        "MINITRAIN_VERDICT": scratch,
+        "MINITRAIN_SEED": str(settings.seed),
+        "MINITRAIN_SECONDS": str(settings.time_limit),
+        "MINITRAIN_PATIENCE": str(settings.time_limit / 4),  # for one message between ranks
+        "PYTHONPATH": os.pathsep.join([str(root), str(root / "tests")]),
+        "PYTHONDONTWRITEBYTECODE": "1",
+        "PYTHONHASHSEED": "0",
+        "PYTHONBREAKPOINT": "0",
+        "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
+        "HYPOTHESIS_STORAGE_DIRECTORY": scratch,
+        "OMP_NUM_THREADS": "1",
+        "TMPDIR": scratch,
+    }
+
+
+def _explain(root: Path, task: Task, test: str, case: str, message: str, trace: str) -> Outcome:
+    where = _whereabouts(root, task, FRAME.findall(trace))
+    if blank := BLANK_ERROR.search(message):
+        if blank[1] != task.label:
+            return Outcome("waiting", f"It needs task {blank[1]} to be done first.")
+        return Outcome("not started", "\n".join(["There is still a blank.", *where]))
+
+    if message.startswith("RankError") and "\n" in message:  # a whole traceback, from one rank
+        rank, last = message.split()[2], re.findall(r"(?m)^\w[\w.]*\b.*(?:\n  \S.*)*", message)[-1]
+        message = f"on rank {rank}, {last}"
+    claim = test.partition("::test_")[2].partition("[")[0].replace("_", " ")
+    lines = [f"Test: {claim}"] * bool(claim) + [f"Case: {case}"] * bool(case)
+    lines += message.splitlines()[:8]
+    return Outcome("failed", "\n".join([*(line[:300] for line in lines), *where]))
+
+
+def _whereabouts(root: Path, task: Task, frames: list[tuple[str, str]]) -> list[str]:
+    """Quote the innermost line of the task's file that a trace passes through."""
+    places = [(file.replace("\\", "/"), int(line)) for file, line in frames]
+    places = [place for place in places if place[0] == task.file] or [
+        place for place in places if not place[0].endswith(("launch.py", "worker.py"))
+    ]
+    if not places:
+        return []
+    file, number = places[-1]
+    text = "".join(_read(root / file).splitlines()[number - 1 : number]).strip()
+    return [f"At {file}, line {number}: {text[:200]}"]
+
+
+def _read(path: Path) -> str:
+    return path.read_text(encoding="utf-8", errors="replace") if path.is_file() else ""

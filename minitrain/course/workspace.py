@@ -1,0 +1,120 @@
+"""A learner's folder: the package with blanks or with a bug, its tests, and the chapters."""
+
+import codecs
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from hashlib import sha256
+from pathlib import Path
+from typing import Any
+
+from minitrain.course.catalogue import Bug, Task, chapter_list
+from minitrain.course.cutting import plant
+from minitrain.course.handout import reading_for
+from minitrain.course.tree import reference_tree, source_of, template, with_blanks, write_tree
+from minitrain.trainer.config import UserError
+from minitrain.trainer.files import write_text
+from minitrain.trainer.run_folder import is_vacant
+
+MANIFEST, PROGRESS = "course.json", ".progress.json"
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Workspace:
+    path: Path
+    tasks: list[Task]
+    untouched: dict[str, str]  # a checksum of each file with blanks, as it was handed out
+    clues: list[str]  # the hints of a bug hunt
+
+    @classmethod
+    def around(cls, start: Path) -> "Workspace":
+        """Open the workspace that `start` is in."""
+        path = next((p for p in [start, *start.parents] if (p / MANIFEST).is_file()), None)
+        if path is None:
+            raise UserError(
+                f"there is no {MANIFEST} here or above: go into a workspace, or make one with "
+                "`minitrain course new DIR`"
+            )
+        try:
+            manifest = json.loads((path / MANIFEST).read_bytes())
+            if manifest["format"] > FORMAT:
+                raise UserError(f"{path} was made by a newer minitrain: upgrade this one")
+            tasks = [Task(**task | {"hints": _rot13(task["hints"])}) for task in manifest["tasks"]]
+            return cls(path, tasks, manifest["untouched"], _rot13(manifest["clues"]))
+        except (ValueError, KeyError, TypeError):
+            raise UserError(f"{path / MANIFEST} is damaged: copy it from a new workspace") from None
+
+    def is_untouched(self, task: Task) -> bool:
+        file = self.path / task.file
+        return file.is_file() and self.untouched.get(task.file) == _checksum(file.read_bytes())
+
+    def recall(self, topic: str) -> dict[str, Any]:
+        """Read what earlier commands noted. Losing that does no harm."""
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            return dict(json.loads((self.path / PROGRESS).read_bytes())[topic])
+        return {}
+
+    def note(self, topic: str, name: str, value: Any) -> None:
+        progress = {each: self.recall(each) for each in ("passed", "hints")}
+        progress[topic][name] = value
+        write_text(self.path / PROGRESS, json.dumps(progress))
+
+
+def create(
+    folder: Path, clone: Path, tasks: Sequence[Task], hunt: tuple[Task, Bug] | None = None
+) -> None:
+    """Write a workspace in which `tasks` are blank, or else solved but for the bug of `hunt`."""
+    if not is_vacant(folder):
+        raise UserError(f"{folder} is in use, and would be overwritten: name a new folder")
+    tree, untouched, clues = reference_tree(clone, tasks), {}, []
+    if hunt:
+        home, bug = hunt
+        tree[home.file] = plant(source_of(tree, home.file), bug).encode()
+        clues = [f"The bug is in chapter {home.chapter}, and the tests of {home.label} notice it."]
+        clues += [f"It is in {home.file}.", bug.mistake]
+    else:
+        tree = with_blanks(tree, tasks)
+        untouched = {task.file: _checksum(tree[task.file]) for task in tasks}
+
+    manifest = {
+        "format": FORMAT,
+        "chapters": chapter_list(tasks),
+        "tasks": [asdict(replace(task, bugs=[], hints=_rot13(task.hints))) for task in tasks],
+        "untouched": untouched,
+        "clues": _rot13(clues),
+    }
+    tree |= reading_for(clone, tasks, tree)
+    tree[MANIFEST] = json.dumps(manifest, indent=1).encode()
+    tree[".gitignore"] = template("gitignore")
+    brief = template("hunt.md" if hunt else "blanks.md").decode().strip()
+    tree["README.md"] = template("workspace.md", brief=brief, tasks=_describe(tasks))
+    write_tree(tree, folder)
+
+
+def _describe(tasks: Sequence[Task]) -> str:
+    sections = []
+    for task in tasks:
+        if task.position == 1:
+            sections.append(
+                f"## Chapter {task.chapter}\n\nRead [the text](chapters/{task.folder}/README.md) "
+                f"and [the notebook](notebooks/{task.folder}.ipynb) first."
+            )
+        names = ", ".join(f"`{name}`" for name in task.blanks)
+        points = f"{task.points:g} point{'s' * (task.points != 1)}"
+        sections += [
+            f"### {task.label}: {task.title}",
+            f"{names} in [{task.file}]({task.file}). {points}. [Tests]({task.tests}).",
+            task.statement,
+        ]
+    return "\n\n".join(sections)
+
+
+def _rot13(texts: list[str]) -> list[str]:
+    """Scramble or unscramble hints, so that nobody reads one by accident."""
+    return [codecs.encode(text, "rot13") for text in texts]
+
+
+def _checksum(content: bytes) -> str:
+    return sha256(content).hexdigest()

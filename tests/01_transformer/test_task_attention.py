@@ -1,0 +1,45 @@
+"""`causal_attention` computes what PyTorch's fused kernel computes."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from from_scratch import assert_from_scratch
+from hypothesis import given
+from hypothesis import strategies as st
+from support import assert_same_in_float64, seeds
+
+from minitrain.model import causal_attention
+
+
+@given(st.tuples(*[st.integers(1, 8)] * 4), seeds)
+def test_attention_by_hand_equals_the_fused_kernel(shape, seed):
+    torch.manual_seed(seed)
+    inputs = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for _ in "qkv"]
+    upstream = torch.randn(shape, dtype=torch.float64)
+
+    ours = causal_attention(*inputs)
+    stock = F.scaled_dot_product_attention(*inputs, is_causal=True)
+
+    assert_same_in_float64(ours, stock)
+    assert_same_in_float64(*(torch.autograd.grad(y, inputs, upstream) for y in (ours, stock)))
+
+
+@pytest.mark.parametrize("dropout", [0.25, 0.5])
+def test_dropout_zeroes_some_weights_and_scales_up_the_rest(dropout):
+    query, key = torch.randn(2, 50, 4, 4, 4, dtype=torch.float64)
+    value = torch.eye(4, dtype=torch.float64).expand_as(key)  # so the result is the weights
+    whole = F.scaled_dot_product_attention(query, key, value, is_causal=True)
+    ours = causal_attention(query, key, value, dropout)
+
+    assert_same_in_float64(ours, torch.where(ours == 0, 0, whole / (1 - dropout)))
+    # Of 2,000 weights, the share that is dropped has a standard deviation of 0.011 at most.
+    assert (ours[whole != 0] == 0).float().mean().item() == pytest.approx(dropout, abs=0.07)
+
+
+def test_dropout_acts_on_the_weights_and_not_on_the_result():
+    result = causal_attention(*torch.ones(3, 50, 1, 1, 2), dropout=0.5)
+    assert set(map(tuple, result.view(50, 2).tolist())) == {(0, 0), (2, 2)}
+
+
+def test_it_is_built_from_scratch():
+    assert_from_scratch(lambda: causal_attention(*torch.ones(3, 1, 1, 2, 2)), "scaled_dot_product")

@@ -1,0 +1,48 @@
+"""`clip_grad_norm_` shrinks all gradients by one factor, as PyTorch's does."""
+
+import math
+
+import pytest
+import torch
+from from_scratch import assert_from_scratch
+from hypothesis import given
+from hypothesis import strategies as st
+from support import assert_close, small_numbers
+from torch import nn
+
+import minitrain as mt
+
+
+def clipped(clip, gradients, max_norm):
+    weights = [nn.Parameter(torch.zeros(len(gradient or [0]))) for gradient in gradients]
+    for weight, gradient in zip(weights, gradients, strict=True):
+        weight.grad = gradient and torch.tensor(gradient)
+    norm = clip(iter(weights), max_norm)  # as `model.parameters()` is, it can be read only once
+    return {"norm": norm, "gradients": [weight.grad for weight in weights]}
+
+
+@given(
+    st.lists(st.lists(small_numbers, min_size=1, max_size=3) | st.none(), min_size=1, max_size=3),
+    st.sampled_from([1.0, 0.5, 5.0, 100.0]),
+)
+def test_the_norm_and_the_gradients_are_stocks(gradients, max_norm):
+    ours = clipped(mt.clip_grad_norm_, gradients, max_norm)
+    # Stock adds 1e-6 to a norm of at least 1, and each side rounds under eight times, by 2**-24.
+    assert_close(ours, clipped(nn.utils.clip_grad_norm_, gradients, max_norm), rtol=2e-6)
+
+
+def test_clipping_survives_gradients_whose_squares_overflow():
+    weight = nn.Parameter(torch.zeros(2))
+    weight.grad = torch.full((2,), 1e20)
+    assert mt.clip_grad_norm_([weight], 1.0).item() == pytest.approx(math.sqrt(2) * 1e20)
+    assert weight.grad.norm().item() == pytest.approx(1.0)
+
+
+def test_a_lone_tensor_will_do():
+    weight = nn.Parameter(torch.zeros(2))
+    weight.grad = torch.tensor([3.0, 4.0])
+    assert mt.clip_grad_norm_(weight, 10.0).item() == 5
+
+
+def test_it_is_built_from_scratch():
+    assert_from_scratch(lambda: clipped(mt.clip_grad_norm_, [[3.0, 4.0]], 1.0))

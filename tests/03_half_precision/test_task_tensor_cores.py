@@ -1,0 +1,81 @@
+"""Under the emulation, a half operation is the fp32 operation, rounded once."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+from support import Spy, assert_same_bits, half_dtypes, seeds
+
+import minitrain as mt
+
+sizes = st.integers(1, 24)
+
+
+# Each operation, and the shapes of its inputs for the sizes a, b and c.
+PRODUCTS = {
+    "matmul": (torch.matmul, lambda a, b, c: [(a, b), (b, c)]),
+    "batched": (torch.matmul, lambda a, b, c: [(2, a, b), (2, b, c)]),
+    "linear": (F.linear, lambda a, b, c: [(a, b), (c, b), (c,)]),
+    "convolution": (F.conv1d, lambda a, b, c: [(2, a, b + 2), (c, a, 3)]),
+}
+
+
+@given(st.sampled_from(sorted(PRODUCTS)), sizes, sizes, sizes, half_dtypes, seeds)
+def test_products_and_their_gradients_are_fp32_rounded_once(name, a, b, c, dtype, seed):
+    torch.manual_seed(seed)
+    operation, shapes = PRODUCTS[name]
+    half = [torch.randn(shape).to(dtype).requires_grad_() for shape in shapes(a, b, c)]
+    wide = [x.detach().float().requires_grad_() for x in half]
+
+    with mt.emulate_tensor_cores():
+        ours = operation(*half)
+        upstream = torch.randn_like(ours)
+        our_gradients = torch.autograd.grad(ours, half[:2], upstream)
+    stock = operation(*wide)
+    stock_gradients = torch.autograd.grad(stock, wide[:2], upstream.float())
+
+    assert_same_bits([ours, *our_gradients], [x.to(dtype) for x in (stock, *stock_gradients)])
+
+
+@given(sizes, half_dtypes, st.booleans())
+def test_attention_is_fp32_rounded_once(length, dtype, inference):
+    inputs = torch.randn(3, 2, 2, length, 8).to(dtype)
+    with torch.inference_mode(inference), mt.emulate_tensor_cores():
+        ours = F.scaled_dot_product_attention(*inputs, is_causal=True)
+    assert_same_bits(
+        ours, F.scaled_dot_product_attention(*inputs.float(), is_causal=True).to(dtype)
+    )
+
+
+@pytest.mark.parametrize(("dtype", "rows"), [(torch.bfloat16, 768), (torch.float16, 4096)])
+def test_sums_over_many_tokens_do_not_stall(dtype, rows):
+    norm, embedding = torch.nn.LayerNorm(4, dtype=dtype), torch.nn.Embedding(1, 4, dtype=dtype)
+    with mt.emulate_tensor_cores():
+        norm(torch.randn(rows, 4, dtype=dtype)).sum().backward()
+        embedding(torch.zeros(rows, dtype=torch.long)).sum().backward()
+    assert norm.bias.grad.tolist() == embedding.weight.grad[0].tolist() == [rows] * 4
+
+
+def test_other_types_are_left_alone():
+    x = torch.randn(4, 4, dtype=torch.float64)
+    with mt.emulate_tensor_cores():
+        ours = x @ x
+    assert_same_bits(ours, x @ x)
+
+
+def test_only_the_chosen_operations_reach_the_kernels_in_fp32():
+    x = torch.ones(2, 2, dtype=torch.float16)
+    with Spy() as spy, mt.emulate_tensor_cores(leave=[torch.ops.aten.bmm]):
+        x.sin(), x.mm(x), x[None].bmm(x[None])
+    types = {name: args[0].dtype for name, args in spy.calls}
+    seen = [types.get(f"{name}.default") for name in ("sin", "mm", "bmm")]
+    assert seen == [torch.float16, torch.float32, torch.float16]
+
+
+def test_attention_has_a_backward_and_takes_a_half_mask():
+    inputs = torch.randn(3, 1, 1, 4, 8).half().requires_grad_()
+    with Spy() as spy, mt.emulate_tensor_cores():
+        mask = torch.zeros(4, 4, dtype=torch.float16)
+        F.scaled_dot_product_attention(*inputs, attn_mask=mask).sum().backward()
+    assert (spy.types_in("attention"), inputs.grad.dtype) == ({torch.float32}, torch.float16)

@@ -1,0 +1,79 @@
+"""`LossScaler.unscale_` gives an optimizer's gradients their true size, once."""
+
+import itertools
+import math
+
+import pytest
+import torch
+from from_scratch import assert_from_scratch
+from hypothesis import given
+from hypothesis import strategies as st
+from support import (
+    assert_close,
+    one_weight,
+    small_numbers,
+)
+from torch import nn
+
+import minitrain as mt
+
+
+def unscaled(scaler, groups):
+    weights = [[nn.Parameter(torch.ones(())) for _ in group] for group in groups]
+    for weight, gradient in zip(itertools.chain(*weights), itertools.chain(*groups), strict=True):
+        weight.grad = None if gradient is None else torch.tensor(gradient)
+    scaler.unscale_(torch.optim.SGD([{"params": group} for group in weights]))
+    return [[weight.grad for weight in group] for group in weights]
+
+
+gradient = small_numbers | st.sampled_from([None, math.inf, math.nan])
+
+
+@given(
+    st.lists(st.lists(gradient, min_size=1, max_size=2), min_size=1, max_size=2),
+    st.sampled_from([2.0, 1.0, 65536.0, 1000.0]),
+)
+def test_the_gradients_of_every_group_are_grad_scalers(groups, scale):
+    stock = torch.amp.GradScaler("cpu", init_scale=scale)
+    stock.scale(torch.ones(()))  # it sets itself up on first use
+    ours = unscaled(mt.LossScaler(init_scale=scale), groups)
+    # A division rounds once and a product with the reciprocal twice, by 2**-24 each time.
+    assert_close(ours, unscaled(stock, groups), rtol=3 * 2**-24, equal_nan=True)
+
+
+def test_scaling_rescues_a_gradient_that_fp16_would_lose():
+    def gradient(scaler):
+        weight, optimizer = one_weight()
+        scaler.scale(weight.half().float() * 2**-30).backward()
+        scaler.unscale_(optimizer)
+        return weight.grad.item()
+
+    assert gradient(mt.LossScaler(init_scale=1)) == 0
+    assert gradient(mt.LossScaler()) == 2**-30
+
+
+def test_each_optimizer_is_unscaled_once():
+    scaler, (_, first), (_, second) = mt.LossScaler(), one_weight(), one_weight()
+    scaler.unscale_(first)
+    scaler.unscale_(second)
+    with pytest.raises(RuntimeError):
+        scaler.unscale_(first)
+
+
+def test_fp16_gradients_are_a_value_error():
+    weight = nn.Parameter(torch.ones((), dtype=torch.float16))
+    weight.backward()
+    with pytest.raises(ValueError):
+        mt.LossScaler().unscale_(torch.optim.SGD([weight]))
+
+
+def test_backward_after_unscaling_is_refused():
+    scaler, (weight, optimizer) = mt.LossScaler(), one_weight()
+    scaler.scale(weight).backward()
+    scaler.unscale_(optimizer)
+    with pytest.raises(RuntimeError, match="after the last backward"):
+        scaler.scale(weight).backward()
+
+
+def test_it_is_built_from_scratch():
+    assert_from_scratch(lambda: unscaled(mt.LossScaler(), [[1.0]]))

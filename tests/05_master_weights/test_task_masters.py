@@ -1,0 +1,50 @@
+"""`MasterWeights` rounds the model, and keeps the exact value of each trainable weight."""
+
+import torch
+from from_scratch import assert_from_scratch
+from hypothesis import given
+from support import Awkward, assert_same_bits, half_dtypes, ones_layer, quirks
+from torch import nn
+
+import minitrain as mt
+from minitrain.precision.master_weights import master_of
+
+
+@given(quirks, half_dtypes)
+def test_the_model_is_rounded_and_the_masters_are_not(quirks, dtype):
+    model, stock = Awkward(quirks), Awkward(quirks)
+    before = list(model.parameters())
+    masters = mt.MasterWeights(model, dtype)
+
+    trainable = {name: p for name, p in stock.named_parameters() if p.requires_grad}
+    assert_same_bits(dict(masters.named_parameters()), trainable)
+    assert_same_bits(model.state_dict(), stock.to(dtype).state_dict())
+    assert list(map(id, model.parameters())) == list(map(id, before)), "weights were replaced"
+    assert {(p.is_leaf, p.requires_grad) for p in masters.parameters()} == {(True, True)}
+
+
+def test_buffers_and_batch_norms_are_left_in_fp32_with_masters_of_their_own():
+    model = nn.Sequential(nn.Linear(1, 1), nn.BatchNorm1d(1))
+    model.register_buffer("table", torch.ones(1))
+    masters = dict(mt.MasterWeights(model, torch.float16).named_parameters())
+    wide = {name for name, x in model.state_dict().items() if x.dtype == torch.float32}
+    assert wide == {"table", "1.weight", "1.bias", "1.running_mean", "1.running_var"}
+    nn.init.zeros_(masters["1.weight"])
+    assert model[1].weight.item() == 1
+
+
+def test_master_of_leads_from_a_weight_to_its_master():
+    model = ones_layer()
+    [master] = mt.MasterWeights(model, torch.float16).parameters()
+    assert master_of(model.weight) is master
+
+
+def test_fp32_weights_loaded_into_the_model_reach_the_masters_unrounded():
+    model = ones_layer()
+    masters = mt.MasterWeights(model, torch.float16)
+    model.load_state_dict({"weight": torch.full((1, 1), 1 + 2**-12)})
+    assert masters.state_dict()["weight"].item() == 1 + 2**-12
+
+
+def test_it_is_built_from_scratch():
+    assert_from_scratch(lambda: mt.MasterWeights(ones_layer(), torch.float16))

@@ -1,0 +1,55 @@
+"""In a second run, `KeptResults` looks the chosen operations up and computes the rest."""
+
+from functools import reduce
+
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from support import Spy, assert_same_bits
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from minitrain.activations.keep import KeptResults
+
+aten = torch.ops.aten
+
+
+def run_twice(fn, *operations):
+    """Return what each run gives, and the kernels that the second one reaches."""
+    kept, x, state = KeptResults(set(operations)), torch.ones(2), torch.get_rng_state()
+    with kept.recording():
+        first = fn(x)
+    torch.set_rng_state(state)
+    with Spy() as spy, kept.replaying():
+        second = fn(x)
+    return first, second, [name.split(".")[0] for name, _ in spy.calls if "detach" not in name]
+
+
+@given(st.lists(st.sampled_from(["sin", "exp", "neg"]), max_size=4))
+def test_only_what_was_not_kept_is_computed_again(calls):
+    def chain(x):
+        return reduce(lambda x, name: getattr(x, name)(), calls, x)
+
+    first, second, computed = run_twice(chain, aten.sin, aten.neg)
+    assert_same_bits([first, second], [chain(torch.ones(2))] * 2)
+    assert computed == [name for name in calls if name == "exp"]
+
+
+def test_a_result_that_was_overwritten_is_computed_again():
+    first, second, _ = run_twice(lambda x: x.sin().mul_(7).clone(), aten.sin)
+    assert_same_bits(second, first)
+
+
+def test_skipping_a_random_operation_leaves_the_next_its_own_numbers():
+    first, second, computed = run_twice(lambda x: torch.rand(2) + torch.randn(2), aten.rand)
+    assert_same_bits(second, first)
+    assert "rand" not in computed
+
+
+def test_a_result_is_let_go_once_it_has_been_handed_back(no_collector):
+    kept, x = KeptResults({aten.exp}), torch.ones(2, requires_grad=True)
+    with kept.recording():
+        storage = StorageWeakRef(x.exp().untyped_storage())
+    assert not storage.expired(), "the result was not kept"
+    with kept.replaying():
+        x.exp()
+    assert storage.expired(), "the result is still held after the second run"

@@ -1,0 +1,38 @@
+"""`cheapest_plan` finds what trying every plan finds, without trying them all."""
+
+import itertools
+from collections import Counter
+from functools import reduce
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from minitrain.activations.plan import Option, Plan, cheapest_plan, least_budget
+
+numbers = st.integers(0, 20)
+options = st.builds(lambda s, more, cost: Option("", s, s + more, cost), numbers, numbers, numbers)
+
+
+@settings(max_examples=4 * settings().max_examples)
+@given(
+    st.lists(st.lists(options, min_size=1, max_size=3), min_size=1, max_size=5), st.integers(0, 80)
+)
+def test_the_planner_finds_what_trying_every_plan_finds(layers, budget):
+    every = [reduce(Plan.then, choice, Plan()) for choice in itertools.product(*layers)]
+    costs = [plan.cost for plan in every if plan.peak <= budget]
+    plan = cheapest_plan(layers, budget)
+
+    assert (plan and plan.cost) == min(costs, default=None)
+    assert plan is None or (plan in every and plan.peak <= budget)
+    assert least_budget(layers) == min(plan.peak for plan in every)
+
+
+def test_a_stack_of_60_layers_is_planned_too():
+    layer = [Option("recompute", 1, 10, 3), Option("some", 4, 10, 1), Option("keep", 10, 10, 0)]
+    # The last layer needs 10 whatever it does. The other 59 need 1 each, which leaves 30 to spend.
+    plan = cheapest_plan([layer] * 60, budget=99)
+    assert Counter(option.name for option in plan.options) == {
+        "recompute": 49,
+        "some": 10,
+        "keep": 1,
+    }

@@ -1,0 +1,128 @@
+"""`recompute` gives the gradients of PyTorch's plain call, and holds only the arguments."""
+
+import weakref
+
+import pytest
+import torch
+from from_scratch import assert_from_scratch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from references import plain
+from support import assert_same_bits, gradients
+from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
+
+import minitrain as mt
+
+LAYERS = {
+    "linear": lambda: nn.Linear(2, 2),
+    "tanh": nn.Tanh,
+    "dropout": nn.Dropout,
+    "frozen": lambda: nn.Linear(2, 2).requires_grad_(False),
+    "batch norm": lambda: nn.BatchNorm1d(2),
+}
+
+
+@settings(max_examples=2 * settings().max_examples)
+@given(st.lists(st.sampled_from(list(LAYERS)), max_size=4), st.booleans(), st.booleans())
+def test_gradients_buffers_and_random_state_are_the_plain_runs(layers, constant_input, nested):
+    def run(call):
+        torch.manual_seed(torch.initial_seed())
+        model = nn.Sequential(nn.Linear(2, 2), *(LAYERS[name]() for name in layers))
+        x = torch.randn(3, 2, requires_grad=not constant_input)
+        y = call(lambda x: call(model, x).sin(), x) if nested else call(model, x)
+        (y * torch.randn(3, 2)).sum().backward()
+        results = {"result": y, "x.grad": x.grad, "gradients": gradients(model)}
+        return results | {"buffers": dict(model.named_buffers()), "next random": torch.rand(())}
+
+    assert_same_bits(run(mt.recompute), run(plain))
+
+
+def sines(x, count=8):
+    for _ in range(count):
+        x = x.sin()
+    return x
+
+
+def test_after_forward_only_the_input_and_the_result_are_held():
+    x = torch.ones(100_000, requires_grad=True)
+    with mt.measure_memory(x) as memory:
+        _result = mt.recompute(sines, x)
+    tensors_held = memory.timeline[-1].total // x.nbytes
+    assert tensors_held == 2
+
+
+def test_backward_runs_each_region_once_more_and_holds_one_regions_tensors_at_a_time():
+    x, runs = torch.ones(100_000, requires_grad=True), []
+    with mt.measure_memory(x) as memory:
+        y = x
+        for region in "abcd":
+            y = mt.recompute(lambda y, region: runs.append(region) or sines(y), y, region)
+        y.sum().backward()
+    assert "".join(runs) == "abcddcba"
+    # Four results, one region's eight tensors, and three or four gradients under way. Plainly, 34.
+    assert memory.peak // x.nbytes <= 16
+
+
+def test_activations_are_freed_in_forward_and_again_in_backward(no_collector):
+    hidden = []
+
+    def region(x):
+        y = x.exp()
+        hidden.append(StorageWeakRef(y.untyped_storage()))
+        return y.sin()
+
+    x = torch.ones(3, requires_grad=True)
+    kept = region(x)
+    y = mt.recompute(region, x)
+    assert [storage.expired() for storage in hidden] == [False, True]
+    (kept + y).sum().backward()
+    assert [storage.expired() for storage in hidden] == [True, True, True]
+
+
+@pytest.mark.parametrize("backward", [True, False])
+def test_the_input_goes_when_the_graph_does(no_collector, backward):
+    x = torch.ones(3, requires_grad=True) * 2
+    alive, y = weakref.ref(x), mt.recompute(lambda x: x.exp().sin(), x)
+    if backward:
+        y.sum().backward()
+    del x, y
+    assert alive() is None
+
+
+def test_every_keyword_goes_to_the_function_and_any_result_comes_back():
+    x = torch.tensor(3.0, requires_grad=True)
+    y, label = mt.recompute(lambda pair, fn: (pair[0] * pair[1], fn), [x, x], fn="square")
+    assert (torch.autograd.grad(y, x)[0], label) == (6, "square")
+
+
+def test_retained_graphs_and_second_derivatives():
+    def derivatives(call):
+        x = torch.linspace(0, 1, 4, requires_grad=True)
+        y = call(lambda x: x.exp().sin(), x).sum()
+        (first,) = torch.autograd.grad(y, x, create_graph=True)
+        return first, torch.autograd.grad(first.sum() + y, x)
+
+    assert_same_bits(derivatives(mt.recompute), derivatives(plain))
+
+
+def test_the_second_run_is_under_the_first_runs_autocast():
+    def gradient(call):
+        x = torch.tensor([[0.1, 0.2], [0.3, 0.4]], requires_grad=True)
+        with torch.autocast("cpu", dtype=torch.bfloat16):
+            y = call(lambda x: (x @ x).sin(), x)
+        return torch.autograd.grad(y.sum(), x)
+
+    assert_same_bits(gradient(mt.recompute), gradient(plain))
+
+
+def test_an_argument_that_is_changed_in_place_before_backward_is_a_runtime_error():
+    t, m = torch.ones((), requires_grad=True), torch.ones(())
+    y = mt.recompute(lambda t, m: t * m, t, m=m)
+    m.mul_(7)
+    with pytest.raises(RuntimeError):
+        y.backward()
+
+
+def test_it_is_built_from_scratch():
+    assert_from_scratch(lambda: mt.recompute(sines, torch.ones((), requires_grad=True)).backward())

@@ -1,0 +1,72 @@
+"""A `Bucket` all-reduces several gradients in one go, and waits only when it must."""
+
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+from by_hand import (
+    by_rank,
+)
+from support import (
+    assert_same_bits,
+    assert_same_in_float64,
+)
+from torch import nn
+
+import minitrain as mt
+from minitrain.parallel.bucket import Bucket
+
+
+def reduced(gradients, mean=False):
+    """Reduce twice, as two steps would, and return the second result."""
+    weights = [
+        nn.Parameter(torch.zeros(2) if g is None else torch.zeros_like(g)) for g in gradients
+    ]
+    bucket = Bucket("the bucket", weights, mean)
+    for _ in range(2):
+        for weight, gradient in zip(weights, gradients, strict=True):
+            weight.grad = copy.deepcopy(gradient)
+        for step in (bucket.scatter, bucket.add_and_share, bucket.finish):
+            step()
+    return [weight.grad for weight in weights]
+
+
+@pytest.mark.parametrize("mean", [False, True])
+@pytest.mark.parametrize("shapes", [[(3,)], [()], [(2,), (5, 7), ()]], ids=str)
+def test_on_three_ranks_each_gradient_becomes_the_sum_or_the_mean(on_ranks, shapes, mean):
+    values = [torch.randint(100, (3, *shape)).double() for shape in shapes]
+    results = on_ranks(3, lambda: reduced([by_rank(*value) for value in values], mean))
+    assert_same_in_float64(results, [[v.mean(0) if mean else v.sum(0) for v in values]] * 3)
+
+
+def test_a_gradient_that_some_ranks_lack_counts_as_zero_and_one_that_all_lack_stays_none(on_ranks):
+    results = on_ranks(3, lambda: reduced([by_rank(None, torch.ones(2), None), None]))
+    assert_same_bits(results, [[torch.ones(2), None]] * 3)
+
+
+def test_ten_gradients_take_no_more_messages_than_one_and_no_more_bytes_than_a_ring(on_ranks):
+    def job(count):
+        with mt.measure_traffic() as traffic:
+            reduced([torch.ones(96_000 // count)] * count)
+        return traffic.calls.total(), traffic.sent
+
+    (messages, _), (more_messages, sent) = on_ranks(3, job, 1)[0], on_ranks(3, job, 10)[0]
+    assert more_messages == messages
+    assert sent <= 1.01 * 2 * (2 * 64_000 * 4)  # twice over, two thirds out and two thirds back
+
+
+def test_scatter_takes_the_gradients_away_and_returns_before_the_others_have_begun(on_ranks):
+    def job():
+        weight = nn.Parameter(torch.zeros(3))
+        weight.grad, bucket = torch.ones(3), Bucket("the bucket", [weight], mean=False)
+        for turn in range(3):
+            if turn == dist.get_rank():
+                bucket.scatter()
+            dist.barrier()
+        left = weight.grad
+        bucket.add_and_share()
+        bucket.finish()
+        return left
+
+    assert on_ranks(3, job) == [None] * 3

@@ -1,0 +1,84 @@
+"""A unit leaves each rank with its own shard of the ranks' summed gradients."""
+
+import itertools
+
+import pytest
+import torch
+import torch.distributed as dist
+from by_hand import by_rank, lone_unit, shard_gradients
+from support import (
+    assert_close,
+    assert_same_bits,
+)
+
+import minitrain as mt
+
+
+def reduced(micro_batches, dtype=torch.float32, mean=False):
+    """Reduce this rank's gradients of a weight with three elements: one for each rank."""
+    _, unit = lone_unit(2, dtype, mean, a=[0.0] * 3)
+    for gradient in micro_batches:
+        unit.reduce([gradient and torch.tensor(gradient, dtype=dtype)], dtype)
+    return unit.shards[0].grad
+
+
+@pytest.mark.parametrize("micro_batches", [1, 2])
+@pytest.mark.parametrize("mean", [False, True])
+def test_rank_r_of_three_gets_element_r_of_the_sum_or_the_mean(on_ranks, mean, micro_batches):
+    values = 3.0 * torch.randint(10, (3, micro_batches, 3))
+    ours = on_ranks(3, lambda: reduced(by_rank(*values.tolist()), mean=mean))
+    # Small multiples of three: only a product with a rounded 1/3 could round at all.
+    assert_close(torch.cat(ours), values.sum(dim=(0, 1)) / (3 if mean else 1), rtol=8 * 2**-24)
+
+
+def test_several_parameters_each_get_their_own_shard(on_ranks):
+    a, b = torch.randint(10, (3, 20)).float(), torch.randint(10, (3, 2, 9)).float()
+
+    def job():
+        _, unit = lone_unit(2, a=a[0].tolist(), unused=[0.0], b=b[0].tolist())
+        unit.reduce([by_rank(*a), None, by_rank(*b)], torch.float32)
+        return shard_gradients(unit.shards)
+
+    ours_a, unused, ours_b = zip(*on_ranks(3, job), strict=True)
+    assert unused == (None,) * 3
+    assert (
+        list(itertools.chain(*ours_a, *ours_b)) == torch.cat([a, b.flatten(1)], 1).sum(0).tolist()
+    )
+
+
+def test_a_gradient_that_only_one_rank_has_reaches_every_shard(on_ranks):
+    ours = on_ranks(3, lambda: reduced([by_rank(None, [1.0, 2.0, 3.0], None)]))
+    assert_same_bits(ours, list(torch.tensor([[1.0], [2.0], [3.0]])))
+
+
+def test_bf16_gradients_of_256_and_1_and_1_are_added_in_fp32(on_ranks):
+    ours = on_ranks(3, lambda: reduced([[by_rank(256.0, 1.0, 1.0)] * 3], torch.bfloat16))
+    assert_same_bits(ours, [torch.tensor([258.0])] * 3)
+
+
+def test_a_sum_adds_one_term_at_a_time_to_grad_in_rank_order(on_ranks):
+    terms = [2.0**24, 1.0, -1.0, 1.0, 1.0, -(2.0**24) + 2]  # in fp32, 2**24 + 1 is 2**24
+    ours = on_ranks(3, lambda: reduced([[term] * 3 for term in terms[dist.get_rank() :: 3]]))
+    assert_same_bits(ours, [sum(torch.tensor(terms)[:, None])] * 3)
+
+
+def test_a_rank_sends_two_thirds_of_a_gradient_and_keeps_memory_for_one_third(on_ranks):
+    def job():
+        _, unit = lone_unit(2, a=[0.0] * 30_000)
+        with mt.measure_traffic() as traffic:
+            unit.reduce([torch.ones(30_000)], torch.float32)
+        kept = unit.shards[0].grad.untyped_storage().nbytes()
+        return {"kB sent": traffic.sent // 1000, "kB kept": kept / 1000}  # labels add under 1 kB
+
+    assert on_ranks(3, job) == [{"kB sent": 80, "kB kept": 40}] * 3
+
+
+@pytest.mark.parametrize("accumulating", [False, True])
+def test_the_weights_count_as_stale_once_a_step_is_due(on_ranks, accumulating):
+    def job():
+        _, unit = lone_unit(2, a=[0.0] * 3)
+        unit.gathered, unit.policy.accumulating = unit.version, accumulating
+        unit.reduce([torch.ones(3)], torch.float32)
+        return unit.is_stale
+
+    assert on_ranks(3, job) == [not accumulating] * 3

@@ -1,0 +1,39 @@
+"""The ranks' shards of a parameter, put end to end, are the parameter."""
+
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from support import assert_same_bits
+
+from minitrain.parallel.layout import Layout
+
+shapes = st.lists(st.lists(st.integers(1, 6), max_size=3).map(torch.Size), min_size=1, max_size=4)
+
+
+def laid_out(shapes, nproc):
+    """Return numbered parameters, a buffer of them, and each rank's shards of that."""
+    wholes = [100.0 * i + torch.arange(shape.numel()).view(shape) for i, shape in enumerate(shapes)]
+    layouts = [Layout(shapes, rank, nproc) for rank in range(nproc)]
+    rows = layouts[0].fill(torch.full((nproc, layouts[0].row_length), -1.0), wholes)
+    return wholes, rows, [layout.own_shards(rows) for layout in layouts]
+
+
+@given(shapes, st.integers(1, 5))
+def test_every_element_is_in_one_shard_and_padding_in_none(shapes, nproc):
+    wholes, _, ranks = laid_out(shapes, nproc)
+    joined = [torch.cat([s.flatten() for s in shards]) for shards in zip(*ranks, strict=True)]
+    assert_same_bits(joined, [whole.flatten() for whole in wholes])
+
+
+@given(shapes, st.integers(1, 5))
+def test_shards_are_views_of_the_row(shapes, nproc):
+    _, rows, ranks = laid_out(shapes, nproc)
+    rows.zero_()
+    assert sum(shard.count_nonzero().item() for shards in ranks for shard in shards) == 0
+
+
+@given(shapes, st.integers(1, 5))
+def test_a_shard_has_as_many_dimensions_as_its_parameter(shapes, nproc):
+    for shards in laid_out(shapes, nproc)[2]:
+        empty = [int(shard.numel() == 0) for shard in shards]  # which no scalar can be
+        assert [s.dim() for s in shards] == list(map(max, map(len, shapes), empty))

@@ -1,0 +1,55 @@
+"""A unit lends its modules whole weights, and at stage 3 takes the memory back."""
+
+import pytest
+import torch
+from by_hand import lone_unit
+from torch import nn
+
+
+def held(tensor):
+    return tensor.untyped_storage().nbytes()
+
+
+@pytest.mark.parametrize(("stage", "bytes_after_release"), [(2, 16), (3, 0)])
+def test_a_module_has_the_whole_weight_and_then_its_shard(on_ranks, stage, bytes_after_release):
+    def job():
+        module, unit = lone_unit(stage, a=[1.0, 2.0, 3.0, 4.0])
+        shard, seen = module.a, []
+        for _ in range(2):
+            unit.gather()
+            unit.install(unit.layout.wholes(unit.rows))
+            view = module.a[1:]
+            seen += [module.a.tolist(), held(view)]
+            unit.release()
+            seen += [module.a is shard, held(view)]
+        return seen
+
+    assert on_ranks(2, job) == [[[1, 2, 3, 4], 16, True, bytes_after_release] * 2] * 2
+
+
+def test_a_tied_weight_is_installed_in_all_its_places_and_stays_a_parameter(on_ranks):
+    def job():
+        first, unit = lone_unit(3, a=[1.0, 2.0])
+        second = nn.ParameterDict({"b": first.a})
+        unit.places[0].append((second, "b"))
+        unit.install([whole := torch.ones(2, requires_grad=True) * 2])
+        installed = [first.a is whole, second["b"] is whole]
+        unit.release()
+        return installed, [next(m.parameters()) is unit.shards[0] for m in (first, second)]
+
+    assert on_ranks(2, job) == [([True, True], [True, True])] * 2
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_what_autograd_has_saved_comes_back_with_the_next_gather(on_ranks, dtype):
+    def job():
+        _, unit = lone_unit(3, dtype, a=[1.0, 2.0])
+        x = torch.ones(2, requires_grad=True)
+        unit.gather()
+        loss = (x * unit.layout.wholes(unit.rows)[0]).sum()
+        unit.release()
+        unit.gather()
+        loss.backward()
+        return x.grad.tolist(), held(unit.rows)
+
+    assert on_ranks(2, job) == [([1, 2], 2 * dtype.itemsize)] * 2

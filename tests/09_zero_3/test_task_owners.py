@@ -1,0 +1,74 @@
+"""Each parameter belongs to the one unit that uses it, or else to the root."""
+
+import pytest
+from torch import nn
+from wrapping import Weights
+
+from minitrain.parallel.owners import assign_parameters
+
+
+def owners(root, *units):
+    """Return the assignment by name: for each unit, the places of each of its parameters."""
+    names = {module: name or "root" for name, module in root.named_modules()}
+    assignment = assign_parameters(root, {root.get_submodule(name) for name in units})
+    for places in assignment.values():
+        assert all(getattr(m, name) is p for p in places for m, name in places[p])
+    return {
+        names[unit]: sorted(sorted({f"{names[m]}.{n}" for m, n in its}) for its in places.values())
+        for unit, places in assignment.items()
+    }
+
+
+def tree():
+    root = Weights(w=0.0)
+    root.a, root.b = Weights(w=0.0), Weights(w=0.0)
+    root.a.inner = Weights(w=0.0)
+    return root
+
+
+@pytest.mark.parametrize(
+    ("units", "expected"),
+    [
+        ([], {"root": [["a.inner.w"], ["a.w"], ["b.w"], ["root.w"]]}),
+        (["a"], {"root": [["b.w"], ["root.w"]], "a": [["a.inner.w"], ["a.w"]]}),
+        (
+            ["a", "a.inner"],
+            {"root": [["b.w"], ["root.w"]], "a": [["a.w"]], "a.inner": [["a.inner.w"]]},
+        ),
+    ],
+    ids=["no units", "one unit", "nested units"],
+)
+def test_a_parameter_goes_to_the_nearest_unit_around_it(units, expected):
+    assert owners(tree(), *units) == expected
+
+
+def test_a_weight_that_is_tied_inside_a_unit_stays_there_with_all_its_places():
+    root = tree()
+    root.a.inner.w = root.a.again = root.a.w
+    assert owners(root, "a")["a"] == [["a.again", "a.inner.w", "a.w"]]
+
+
+def test_a_weight_that_is_tied_across_units_goes_to_the_root_and_an_empty_unit_is_left_out():
+    root = tree()
+    root.b.w = root.a.w
+    assert owners(root, "a", "b") == {"root": [["a.w", "b.w"], ["root.w"]], "a": [["a.inner.w"]]}
+
+
+def test_a_layer_that_two_units_share_goes_to_the_root():
+    root = tree()
+    root.b.inner = root.a.inner
+    assert owners(root, "a", "b")["root"] == [["a.inner.w"], ["root.w"]]
+
+
+def test_units_and_their_parameters_come_in_the_models_order():
+    root = nn.Sequential(*(nn.Linear(1, 1) for _ in range(20)))
+    assignment = assign_parameters(root, set(root))
+    assert [id(p) for unit in assignment.values() for p in unit] == list(map(id, root.parameters()))
+
+
+def test_a_unit_of_mixed_types_is_a_value_error():
+    root = tree()
+    root.b.double()
+    assert len(owners(root, "b")) == 2
+    with pytest.raises(ValueError):
+        owners(root, "a")

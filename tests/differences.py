@@ -1,0 +1,43 @@
+"""Showing where two results part, in a few plain lines."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+
+SHOWN_WHOLE = 6  # elements; of a larger tensor, only the first wrong one is shown
+
+
+def side_by_side(ours, stock, tolerance, place=""):
+    """Describe the first difference. `tolerance` is what `torch.testing.assert_close` takes."""
+    for key in _common_keys(ours, stock):
+        if not _agree(ours[key], stock[key], tolerance):
+            return side_by_side(ours[key], stock[key], tolerance, f"{place}[{key!r}]")
+
+    if isinstance(ours, torch.Tensor) and isinstance(stock, torch.Tensor):
+        if (ours.shape, ours.dtype) != (stock.shape, stock.dtype):
+            ours, stock = (f"{x.dtype} of shape {tuple(x.shape)}" for x in (ours, stock))
+        elif ours.numel() > SHOWN_WHOLE:
+            wrong = (~torch.isclose(ours, stock, **tolerance)).nonzero().tolist() or [[]]
+            place += f"{wrong[0]}, the first of {len(wrong)} that differ"
+            ours, stock = ours[tuple(wrong[0])], stock[tuple(wrong[0])]
+    lines = [f"yours:     {_plain(ours)}", f"PyTorch's: {_plain(stock)}"]
+    return "\n".join([f"at {place}", *lines] if place else lines)
+
+
+def _common_keys(ours, stock):
+    if isinstance(ours, Mapping) and isinstance(stock, Mapping) and ours.keys() == stock.keys():
+        return list(stock)
+    lists = all(isinstance(x, Sequence) and not isinstance(x, str) for x in (ours, stock))
+    return range(len(stock)) if lists and len(ours) == len(stock) else []
+
+
+def _agree(ours, stock, tolerance):
+    try:
+        torch.testing.assert_close(ours, stock, **tolerance)
+    except (AssertionError, TypeError):
+        return False
+    return True
+
+
+def _plain(value):
+    return value.tolist() if isinstance(value, torch.Tensor) else value
