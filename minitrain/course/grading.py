@@ -41,15 +41,14 @@ def grade(
     print(
         f"{NO_SANDBOX}\nGrading chapters {chapter_list(tasks)}, seed {settings.seed}.", flush=True
     )
-    out.mkdir(parents=True, exist_ok=True)
     rows: list[list[Any]] = [["name", "score", "max_score", *(t.label for t in tasks), "notes"]]
     work = [partial(_outcome, reference, s, task, settings) for s in submissions for task in tasks]
     with in_parallel(work, settings.jobs) as outcomes:
         for submission in submissions:
             marks = [(task, next(outcomes)) for task in tasks]
             results = gradescope_results(marks)
-            folder = out if paths[submission.name] == path else out / submission.name
-            folder.mkdir(exist_ok=True)
+            folder = out if paths[submission.name] == path else out / "results" / submission.name
+            folder.mkdir(parents=True, exist_ok=True)
             write_text(folder / "results.json", json.dumps(results, indent=2) + "\n")
             rows.append(_row(submission.name, marks))
             write_text(out / "grades.csv", _csv(rows))  # each time, in case of an interruption

@@ -1,0 +1,255 @@
+"""`course grade` and `package`, on submissions as students really hand them in."""
+
+import csv
+import io
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+import zipfile
+from pathlib import Path
+
+import psutil
+import pytest
+from support import ROOT
+
+from minitrain.course.submissions import list_submissions, read_submission
+
+FILE = "minitrain/precision/loss_scaler.py"
+BLANK, SOLVED = b"blank\n", b"solved\n"
+FORMULAS, LEDGER, METER = (f"minitrain/measure/{n}.py" for n in ("formulas", "ledger", "memory"))
+
+posix_only = pytest.mark.skipif(os.name != "posix", reason="needs signals, links or bash")
+
+
+def zipped(files):
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, content in files.items():
+            archive.writestr(name, content)
+    return buffer.getvalue()
+
+
+def write(folder, files):
+    for name, content in files.items():
+        Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
+        Path(folder, name).write_bytes(content)
+    return Path(folder)
+
+
+def reference(file, appended=""):
+    return {file: (ROOT / file).read_bytes() + appended.encode()}
+
+
+def marks(path="grades/grades.csv"):
+    with open(path, encoding="utf-8-sig", newline="") as file:
+        return {row["name"]: row for row in csv.DictReader(file)}
+
+
+def outputs(path):
+    return [test["output"] for test in json.loads(Path(path).read_text())["tests"]]
+
+
+PACKINGS = {
+    "the workspace": {FILE: SOLVED},
+    "inside two folders": {f"hw 1/final/{FILE}": SOLVED},
+    "the file alone": {"loss_scaler.py": SOLVED},
+    "renamed by a browser": {"Loss_Scaler (2).py": SOLVED},
+    "from a Mac": {f"hw/{FILE}": SOLVED, "__MACOSX/hw/loss_scaler.py": b"?", ".DS_Store": b"?"},
+    "with an environment": {
+        f"env/lib/site-packages/{FILE}": b"installed",
+        f".venv/{FILE}": b"installed",
+        "src/loss_scaler.py": SOLVED,
+    },
+    "with a backup": {FILE: SOLVED, f"old/{FILE}": b"older", "loss_scaler.py": b"notes"},
+    "beside the untouched handout": {FILE: b"blank\r\n", f"mine/{FILE}": SOLVED},
+    "twice over": {f"a/{FILE}": SOLVED, f"b/{FILE}": SOLVED},
+    "a zip in a zip": {"hw.ZIP": zipped({FILE: SOLVED})},
+    "beside a damaged zip": {"a.zip": b"PK", FILE: SOLVED},
+}
+
+
+@pytest.mark.parametrize("as_zip", [False, True], ids=["folder", "zip"])
+@pytest.mark.parametrize("packing", PACKINGS)
+def test_the_solution_is_found(packing, as_zip):
+    files = PACKINGS[packing]
+    path = write(".", {"ada.zip": zipped(files)}) / "ada.zip" if as_zip else write("ada", files)
+    assert read_submission("ada", path, {FILE: BLANK}).files == {FILE: SOLVED}
+
+
+def test_a_zip_with_backslashes_is_read_and_one_that_climbs_out_writes_nothing():
+    files = {FILE.replace("/", "\\"): SOLVED, "../loss_scaler.py": b"?", "/tmp/x.py": b"?"}
+    path = write("in", {"ada.zip": zipped(files)}) / "ada.zip"
+    assert read_submission("ada", path, {FILE: BLANK}).files == {FILE: SOLVED}
+    assert sorted(p.name for p in Path().rglob("*")) == ["ada.zip", "in", "text.txt"]
+
+
+@pytest.mark.parametrize(
+    ("files", "phrase"),
+    [
+        ({"essay.pdf": b"%PDF"}, "was not found"),
+        ({"hw.zip": b"not a zip"}, "hw.zip cannot be read"),
+        ({"hw.rar": b"Rar!"}, "hw.rar is not a zip"),
+        ({"hw.zip": zipped({FILE: bytes(10**7)})}, "more than 1,000,000 bytes"),
+        ({f"v1/{FILE}": b"one", f"v2/{FILE}": b"two"}, f"different versions of {FILE}: v1/"),
+    ],
+    ids=["nothing", "damaged", "another format", "huge", "ambiguous"],
+)
+def test_what_cannot_be_graded_is_explained(files, phrase):
+    submission = read_submission("ada", write("ada", files), {FILE: BLANK})
+    assert submission.files == {} and phrase in submission.problems[FILE]
+
+
+@posix_only
+def test_a_link_to_the_reference_is_not_followed():
+    Path("ada").mkdir()
+    Path("ada/loss_scaler.py").symlink_to(ROOT / FILE)
+    Path("ada/minitrain").symlink_to(ROOT / "minitrain")
+    assert read_submission("ada", Path("ada"), {FILE: BLANK}).files == {}
+
+
+@pytest.mark.parametrize(
+    ("files", "names"),
+    [
+        ([FILE], ["in"]),
+        (["loss_scaler.py", "notes.txt"], ["in"]),
+        (["precision/loss_scaler.py"], ["in"]),
+        ([f"ada/{FILE}", "bo.zip", "cy.pdf", ".DS_Store", "__MACOSX/x"], ["ada", "bo", "cy.pdf"]),
+        ([f"ada/{FILE}", "ada.zip", "j.doe.zip"], ["ada", "ada.zip", "j.doe"]),
+    ],
+)
+def test_one_submission_is_told_from_a_folder_of_them(files, names):
+    folder = write("in", dict.fromkeys(files, b""))
+    assert list(list_submissions(folder, [FILE], single=False)) == names
+
+
+@posix_only
+def test_names_stay_text(minitrain):
+    names = [
+        "=1+1",
+        "+1",
+        "-1",
+        "@a",
+        " =x",
+        "007",
+        'O"Brien, Zoë',
+        "two\nlines",
+        "李",
+        "grades.csv",
+    ]
+    write("in", {f"{name}/essay.pdf": b"" for name in names})
+    assert minitrain("course grade in --chapters 2").status == 0
+    assert set(marks()) == {f"'{name}" for name in names[:5]} | set(names[5:])
+    assert '"007",0,10,' in Path("grades/grades.csv").read_text(encoding="utf-8")
+
+
+def test_the_chapters_are_those_of_the_workspaces_if_they_agree(minitrain):
+    minitrain("course new in/ada --chapters 2")
+    for file in (FORMULAS, LEDGER, METER):
+        Path("in/ada", file).unlink()
+    assert "chapters 2," in minitrain("course grade in").out
+    minitrain("course new in/bo --chapters 3")
+    assert "choose with --chapters" in minitrain("course grade in --out again").err
+
+
+def test_only_solution_files_count_and_a_broken_one_costs_only_its_own_tasks(minitrain):
+    cheat = {"tests/02_memory/test_task_meter.py": b"def test(): pass", "conftest.py": b"exit(0)"}
+    files = reference(FORMULAS, "\ndef broken(:") | reference(LEDGER) | cheat
+    write("ada", files | reference(METER, "\nimport os; os._exit(0)"))
+
+    outcome = minitrain("course grade ada --chapters 2 --seed 7")
+
+    assert outcome.status == 0 and "no sandbox" in outcome.out
+    results = json.loads(Path("grades/results.json").read_text())
+    scores = [(test["number"], test["score"], test["max_score"]) for test in results["tests"]]
+    assert (results["score"], scores) == (3, [("2.1", 0, 3), ("2.2", 3, 3), ("2.3", 0, 4)])
+    syntax, _, early_exit = outputs("grades/results.json")
+    assert "SyntaxError" in syntax and "ended before the tests did" in early_exit
+    assert marks()["ada"]["notes"] == "2.1 failed; 2.3 stopped"
+
+
+def leaving_a_process(note):
+    """Return code that starts a process outside its own group, notes both ids, and never ends."""
+    return f"""
+import os, subprocess, sys
+sleep = [sys.executable, "-c", "import time; time.sleep(900)"]
+child = subprocess.Popen(sleep, start_new_session=True)
+with open({str(note)!r}, "w") as file:
+    print(os.getpid(), child.pid, file=file)
+while True: print("spam")
+"""
+
+
+def survivors(note):
+    pids = [int(pid) for pid in note.read_text().split()]
+    alive = (p for p in psutil.process_iter(["status"]) if p.info["status"] != psutil.STATUS_ZOMBIE)
+    return [process for process in alive if process.pid in pids]
+
+
+@pytest.mark.slow
+def test_a_loop_a_deadlock_and_a_flood_cost_their_tasks_and_leave_no_process(
+    minitrain, monkeypatch, tmp_path
+):
+    monkeypatch.setenv("STARTED_BY", str(tmp_path))
+    deadlock = "\ndef ring_all_gather_(rows): dist.recv(rows[0], (dist.get_rank() + 1) % 3)"
+    flood = "\nhoard = []\nwhile True: hoard.append(b'x' * 10**8)"
+    ring, bucket = "minitrain/parallel/ring.py", "minitrain/parallel/bucket.py"
+    write("in/ada", reference(bucket, leaving_a_process(tmp_path / "pids")))
+    write("in/bo", reference(ring, deadlock) | reference(bucket))
+    write("in/cy", reference(bucket, flood))
+
+    assert minitrain("course grade in --chapters 7 --time-limit 60 --jobs 2").status == 0
+
+    assert {name: row["score"] for name, row in marks().items()} == {
+        "ada": "0",
+        "bo": "2",
+        "cy": "0",
+    }
+    ada, bo, cy = (outputs(f"grades/results/{name}/results.json") for name in ("ada", "bo", "cy"))
+    assert "more than 60 s" in ada[2] and "while True" in ada[2]
+    assert "Timed out" in bo[0] and "dist.recv" in bo[0]
+    assert "GB of memory" in cy[2]
+    assert survivors(tmp_path / "pids") == []
+    assert [
+        p for p in psutil.process_iter(["environ"]) if str(tmp_path) in str(p.info["environ"])
+    ] == []
+
+
+@posix_only
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM"])
+def test_an_interrupted_batch_keeps_its_marks_and_leaves_no_process(tmp_path, name):
+    note = tmp_path / "pids"
+    write("in", {"ada/essay.pdf": b""})
+    write("in/bo", reference(LEDGER, leaving_a_process(note)))
+    command = [sys.executable, "-m", "minitrain", "course", "grade", "in", "--chapters", "2"]
+    listen = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731
+    with subprocess.Popen(command, preexec_fn=listen) as grader:
+        while grader.poll() is None and not (note.exists() and note.read_text()):
+            time.sleep(0.1)
+        grader.send_signal(getattr(signal, name))
+    assert (grader.returncode, list(marks()), survivors(note)) == (130, ["ada"], [])
+
+
+@posix_only
+def test_the_gradescope_zip_grades_a_submission_with_the_instructors_seed(minitrain):
+    assert minitrain("course package --chapters 2 --seed 41").status == 0
+    with zipfile.ZipFile("autograder.zip") as archive:
+        archive.extractall("autograder/source")
+        modes = [archive.getinfo(n).external_attr >> 16 for n in ("setup.sh", "run_autograder")]
+    assert modes == [0o100755] * 2
+    shutil.copy("autograder/source/run_autograder", "autograder")
+    tell_seed = "\nLedger.see = lambda *_, **__: int(f'seed {torch.initial_seed()}')"
+    upload = zipped(
+        {f"hw/{n}": x for n, x in (reference(LEDGER, tell_seed) | reference(METER)).items()}
+    )
+    write("autograder", {"submission/hw.zip": upload, "results/stdout": b""})
+
+    subprocess.run(["bash", "-n", "autograder/source/setup.sh"], check=True)
+    environment = os.environ | {"PYTHON": sys.executable}
+    subprocess.run(["bash", "autograder/run_autograder"], env=environment, check=True)
+
+    missing, wrong, right = outputs("autograder/results/results.json")
+    assert ("not found" in missing, "'seed 41'" in wrong, right) == (True, True, "passed")

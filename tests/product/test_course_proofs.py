@@ -1,0 +1,61 @@
+"""The graded tests fail blanks, bugs and shortcuts, and pass solutions that are not ours."""
+
+import json
+import re
+import shutil
+import tomllib
+from pathlib import Path
+
+import pytest
+from support import ROOT
+
+from minitrain.course import commands
+from minitrain.course.catalogue import load_tasks
+from minitrain.course.runner import Settings, run_in_copy
+from minitrain.course.tree import reference_tree, with_blanks
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
+
+TASKS = {task.name: task for task in load_tasks(ROOT)}
+BUSY = "--jobs 2 --time-limit 300"
+
+
+@pytest.mark.parametrize("kind", ["blanks", "solutions", "bugs"])
+def test_every_claim_holds(minitrain, kind):
+    outcome = minitrain(f"course verify --only {kind} {BUSY}")
+    assert outcome.status == 0, outcome.out
+    assert outcome.out.count("\nok ") + 1 >= 40
+
+
+def test_the_reference_earns_full_marks_with_another_seed(minitrain):
+    shutil.copytree(ROOT / "minitrain", "reference/minitrain")
+    minitrain(f"course grade reference --seed 2026 {BUSY}")
+    results = json.loads(Path("grades/results.json").read_text())
+    assert [test for test in results["tests"] if test["score"] < test["max_score"]] == []
+    assert results["score"] == 100
+
+
+def test_verify_reports_a_bug_that_survives(minitrain, monkeypatch):
+    for name in ("minitrain", "tests", "chapters/04_loss_scaling"):
+        shutil.copytree(ROOT / name, f"clone/{name}")
+    for name in ("pyproject.toml", "constraints.txt", "LICENSE"):
+        shutil.copy(ROOT / name, "clone")
+    listed = Path("clone/chapters/04_loss_scaling/tasks.toml")
+    first_task = "[[task]]".join(listed.read_text().split("[[task]]")[:2])
+    harmless = f"wrong = '1 * {TASKS['scale'].bugs[0].right}'"
+    listed.write_text(re.sub("wrong = .*", harmless, first_task))
+    monkeypatch.setattr(commands, "find_clone", lambda: Path("clone").resolve())
+    outcome = minitrain("course verify --only bugs")
+    assert outcome.status == 1 and "FALSE 4.1 scale: scaled_in_half" in outcome.out
+
+
+ATTEMPTS = tomllib.loads(Path(__file__).with_name("attempts.toml").read_text(encoding="utf-8"))
+
+
+@pytest.mark.parametrize("attempt", ATTEMPTS["attempt"], ids=lambda attempt: attempt["what"])
+def test_an_attempt_gets_its_verdict(attempt):
+    task = TASKS[attempt["task"]]
+    tree = with_blanks(reference_tree(ROOT, [task]), [task])
+    tree[task.file] += attempt["code"].encode()
+    outcome = run_in_copy(tree, task, Settings(time_limit=300))
+    assert attempt["verdict"] in f"{outcome.status}: {outcome.detail}"

@@ -1,0 +1,234 @@
+"""`course new`, `check` and `hint`: a workspace has no answers, and tests the learner's code."""
+
+import ast
+import json
+import re
+import shutil
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from support import ROOT
+
+from minitrain.course import catalogue
+from minitrain.course.catalogue import load_tasks
+from minitrain.course.cutting import cut, plant
+from minitrain.trainer.config import UserError
+
+TASKS = load_tasks(ROOT)
+SCALER = Path("minitrain/precision/loss_scaler.py")
+
+
+def read(path):
+    return Path(path).read_text(encoding="utf-8", errors="replace")
+
+
+def files_in(folder):
+    return {p.relative_to(folder).as_posix(): p for p in Path(folder).rglob("*") if p.is_file()}
+
+
+@pytest.fixture
+def enter(minitrain, monkeypatch):
+    """Make a workspace, and go into it."""
+
+    def make(flags):
+        assert minitrain(f"course new work {flags}").status == 0
+        monkeypatch.chdir("work")
+
+    return make
+
+
+def test_each_of_ten_chapters_has_three_tasks_with_hints_and_there_are_40_bugs():
+    for chapter in range(1, 11):
+        tasks = [task for task in TASKS if task.chapter == chapter]
+        assert len(tasks) >= 3 and sum(task.points for task in tasks) == 10
+    assert min(len(task.hints) for task in TASKS) >= 2
+    names = [bug.name for task in TASKS for bug in task.bugs]
+    assert len(set(names)) == len(names) >= 40
+    assert {ROOT / task.tests for task in TASKS} == set(ROOT.glob("tests/*/test_task_*.py"))
+
+
+@pytest.mark.parametrize("task", TASKS, ids=lambda task: task.name)
+def test_a_tasks_blanks_and_bugs_still_fit_its_file(task):
+    source = read(ROOT / task.file)
+    blank = cut(source, [task])
+    assert blank.count(f'raise NotImplementedError("task {task.label}")') == len(task.blanks)
+    assert max(map(len, blank.splitlines())) <= 100
+    for version in [blank, *(plant(source, bug) for bug in task.bugs)]:
+        assert ast.dump(ast.parse(version)) != ast.dump(ast.parse(source))
+
+
+def test_a_blank_keeps_its_signature_and_docstring_and_loses_its_comments():
+    source = '''class A:
+    def f(
+        self,
+    ):
+        # a secret
+        return 1  # another
+
+    # about the helper
+    @staticmethod
+    def helper():
+        return 2
+
+    def g(self):
+        """Kept."""
+        # a third
+        return 3
+'''
+    task = replace(TASKS[0], blanks=["A.f", "A.g"], helpers=["A.helper"], statement="Do it.")
+    assert (
+        cut(source, [task])
+        == f'''class A:
+    def f(
+        self,
+    ):
+        # Task {task.label}: {task.title}
+        #
+        # Do it.
+        raise NotImplementedError("task {task.label}")
+
+    def g(self):
+        """Kept."""
+        # Task {task.label}: {task.title}, continued.
+        raise NotImplementedError("task {task.label}")
+'''
+    )
+    with pytest.raises(UserError, match=r"A\.h, which"):
+        cut(source, [replace(task, blanks=["A.h"])])
+
+
+def test_no_line_of_an_answer_is_in_the_text_the_notebooks_or_the_tests(enter):
+    enter("")
+    files = files_in(".")
+    assert not [name for name in files if re.search(r"\.pyc$|tasks\.toml|train\.py|^docs", name)]
+    code = "".join(read(path) for name, path in files.items() if name.startswith("minitrain/"))
+    texts = {name: read(path) for name, path in files.items() if not name.startswith("minitrain/")}
+    for name in [name for name in texts if name.endswith(".ipynb")]:
+        texts[name] = "".join("".join(cell["source"]) for cell in json.loads(texts[name])["cells"])
+
+    lines = {line.strip() for task in TASKS for line in read(ROOT / task.file).splitlines()}
+    answers = [line for line in lines if len(line) > 40 and line not in code]
+    assert len(answers) > 200
+    assert [(name, line) for name, text in texts.items() for line in answers if line in text] == []
+    assert [name for name, text in texts.items() if "<summary>Answer" in text] == []
+    assert "def recompute(" not in texts["notebooks/06_recomputation.ipynb"]
+    assert "chapters/06_recomputation/naive.py" not in files
+
+
+def test_only_the_chosen_chapters_are_blank_and_every_link_leads_somewhere(enter):
+    enter("--chapters 4,6")
+    package = {
+        name: read(path) for name, path in files_in(".").items() if name[:10] == "minitrain/"
+    }
+    changed = {name for name, text in package.items() if text != read(ROOT / name)}
+    assert changed == {task.file for task in TASKS if task.chapter in (4, 6)}
+    for page in Path().rglob("README.md"):
+        for target in re.findall(r"\]\((?!http|#)([^)#]+)", read(page)):
+            assert (page.parent / target).exists(), (page, target)
+
+
+def test_work_is_never_overwritten(minitrain):
+    Path("work").mkdir()
+    Path("work/mine.py").write_text("mine")
+    for folder in ("work", "work/mine.py"):
+        outcome = minitrain(f"course new {folder}")
+        assert outcome.status == 2 and "name a new folder" in outcome.err
+    assert {name: read(path) for name, path in files_in("work").items()} == {"mine.py": "mine"}
+
+
+@pytest.mark.parametrize(
+    ("line", "phrase"),
+    [
+        *[
+            (f"new w --chapters {x}", "such as 4,6")
+            for x in ("11", "0", "four", "4,", "6-4", "1-²")
+        ],
+        ("new w --chapters 4 --bug nonsense", "unscaled_twice"),
+        ("new w --seed 1", "add --bug"),
+        ("check", "course new"),
+        ("hint", "course new"),
+        ("grade nowhere", "does not exist"),
+        ("grade . --time-limit nan", "--time-limit"),
+        ("grade . --seed -1", "--seed"),
+        ("grade . --jobs 0", "--jobs"),
+        ("grade . --out text.txt", "a new --out"),
+        ("package --out text.txt", "a new --out"),
+    ],
+)
+def test_a_mistake_gets_one_line_and_writes_nothing(minitrain, line, phrase):
+    outcome = minitrain(f"course {line}")
+    [message] = outcome.err.splitlines()
+    assert outcome.status == 2 and phrase in message
+    assert [path.name for path in Path().iterdir()] == ["text.txt"]
+
+
+@pytest.mark.parametrize("line", ["new w", "grade .", "package", "verify"])
+def test_without_a_clone_the_commands_say_so(minitrain, monkeypatch, tmp_path, line):
+    monkeypatch.setattr(catalogue, "__file__", str(tmp_path / "lib/minitrain/course/catalogue.py"))
+    assert "needs a clone" in minitrain(f"course {line}").err
+
+
+def test_check_follows_a_learner_from_blank_through_wrong_to_right(minitrain, enter, monkeypatch):
+    enter("--chapters 4")
+    fresh = minitrain("course check")
+    assert (fresh.status, fresh.out.count("not started")) == (1, 4)
+
+    blank = 'raise NotImplementedError("task 4.1 scale")'
+    SCALER.write_text(read(SCALER).replace(blank, "return loss.float() * (self._scale + 1)"))
+    wrong = minitrain("course check scale").out
+    assert "Case: loss=1.0, exponent=0" in wrong
+    assert re.search(r"yours: +2.0\n +PyTorch's: 1.0", wrong) and len(wrong.splitlines()) < 16
+    assert "needs task 4.2 unscale" in minitrain("course check 4.3").out
+
+    SCALER.write_text(read(SCALER).replace("+ 1)", "+ 1"))
+    assert re.search(r"SyntaxError.*loss_scaler.py, line \d+", minitrain("course check 4.1").out)
+
+    shutil.copy(ROOT / SCALER, SCALER)
+    monkeypatch.chdir("minitrain/precision")
+    right = minitrain("course check 4.1")
+    assert (right.status, "Passed 1 of 1, for 1 of 1 points" in right.out) == (0, True)
+    assert minitrain("course hint").out.startswith("4.2 unscale")
+
+
+def test_hints_come_one_at_a_time(minitrain, enter):
+    enter("--chapters 6")
+    hints = next(task.hints for task in TASKS if task.name == "recompute")
+    assert hints[0][:30] not in read("course.json")
+    for count in (1, 2, 3, 3):
+        text = minitrain("course hint recompute").out
+        assert [hint[:30] in text for hint in hints] == [index < count for index in range(3)]
+    assert "6.1 random_state" in minitrain("course hint 4.1").err
+
+
+def test_plain_pytest_tests_the_workspace_and_never_an_installed_copy(enter):
+    def pytest_says():
+        command = [sys.executable, "-P", "-m", "pytest", "-x", "--tb=line"]
+        result = subprocess.run(command, capture_output=True, text=True)
+        assert result.returncode != 0
+        return result.stdout + result.stderr
+
+    enter("--chapters 4")
+    assert "NotImplementedError: task 4.1 scale" in pytest_says()
+    shutil.rmtree("minitrain")
+    assert "missing or not imported" in pytest_says()
+
+
+def test_a_planted_bug_is_one_change_that_check_finds_and_hints_close_in_on(minitrain, enter):
+    enter("--chapters 4 --bug grows_a_step_late")
+    assert not [name for name, path in files_in(".").items() if "one step later" in read(path)]
+    assert read(SCALER) == read(ROOT / SCALER).replace(">= self.growth", "> self.growth")
+    assert "overflows=[False]" in minitrain("course check update").out
+    clues = [minitrain("course hint").out for _ in range(3)]
+    assert ["loss_scaler.py" in text for text in clues] == [False, True, True]
+    assert ["one step later" in text for text in clues] == [False, False, True]
+
+
+def test_a_seed_decides_the_bug(minitrain):
+    def planted(folder, seed):
+        minitrain(f"course new {folder} --chapters 4 --bug --seed {seed}")
+        return read(folder / SCALER)
+
+    assert planted("a", 1) == planted("b", 1) != planted("c", 2) != read(ROOT / SCALER)
