@@ -2,12 +2,15 @@
 
 import ast
 import difflib
+import itertools
 import subprocess
 import sys
 import textwrap
 from pathlib import Path
 
 import cog
+
+from minitrain.course.catalogue import load_tasks
 
 ROOT = Path(__file__).parents[1]
 
@@ -35,6 +38,26 @@ def step(previous: str, chapter: str) -> None:
 def output(path: str) -> None:
     """Paste what a script prints. It must print the same on every machine."""
     _fence("text", subprocess.check_output([sys.executable, ROOT / path], text=True).rstrip())
+
+
+def tasks(chapter: str) -> None:
+    """Paste the invitation to a chapter's tasks."""
+    own = [task for task in load_tasks(ROOT) if task.folder == chapter]
+    cog.outl(
+        f"**Write it yourself.** `minitrain course new ../work --chapters {own[0].chapter}` makes\n"
+        "a [workspace](../../docs/tasks.md) with these parts left blank, and tests and hints:\n"
+    )
+    for task in own:
+        cog.outl(f"- {task.number} {task.title}")
+
+
+def points() -> None:
+    """Paste the table of all tasks."""
+    cog.outl("| chapter | tasks, with their points | planted bugs |\n|---|---|---|")
+    for chapter, group in itertools.groupby(load_tasks(ROOT), lambda task: task.chapter):
+        own = list(group)
+        names = ", ".join(f"`{task.name}` {task.points:g}" for task in own)
+        cog.outl(f"| {chapter} | {names} | {sum(len(task.bugs) for task in own)} |")
 
 
 def _definition(source: str, dotted_name: str) -> str:

@@ -232,7 +232,7 @@ assert (weights - weights.tril(-4)).sum() > 0.6 * weights.sum()
 # the mean loss of each micro-batch and averages those means. How far is its gradient from the true
 # one: a rounding error, 1%, or more?
 
-# %% tags=["solution"]
+# %%
 from minitrain.data import IGNORE, Batch
 
 SHORTEST = 2

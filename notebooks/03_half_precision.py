@@ -33,7 +33,7 @@ _ = torch.manual_seed(0)
 # **Predict.** With 3 bits of exponent and 2 of fraction there are 28 finite numbers from zero
 # upwards. How many of them are below 1, and what is the largest?
 
-# %% tags=["solution"]
+# %%
 EXPONENT_BITS, FRACTION_BITS = 3, 2
 bias, steps = 2 ** (EXPONENT_BITS - 1) - 1, 2**FRACTION_BITS
 subnormal = [f / steps * 2 ** (1 - bias) for f in range(steps)]
@@ -88,7 +88,7 @@ assert (worst["fp16"][ends] > worst["bf16"][ends]).all()
 # **Predict.** We take the dot product of two vectors of bf16 numbers between 0 and 1. The true
 # result grows by a quarter with each term. What does a running total in bf16 do?
 
-# %% tags=["solution"]
+# %%
 TERMS, DTYPE = 2000, torch.bfloat16
 a, b = torch.rand(2, TERMS).to(DTYPE)
 totals = {}

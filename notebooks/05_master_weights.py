@@ -30,7 +30,7 @@ _ = torch.manual_seed(0)
 # **Predict.** A weight starts at 1, and 100 updates each add 0.0001. Where does it end up in fp16?
 # And if the updates go to an fp32 master, which is rounded to fp16 after each?
 
-# %% tags=["solution"]
+# %%
 UPDATE, DTYPE = 1e-4, torch.float16
 alone, master = torch.tensor(1.0, dtype=DTYPE), torch.tensor(1.0)
 history = {"the fp32 master": [], "its rounded copy": [], "a half weight alone": []}

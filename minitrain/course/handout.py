@@ -45,6 +45,8 @@ def _is_handed_out(path: Path) -> bool:
 
 def _listing(pasted: re.Match[str], tasks: Sequence[Task]) -> str:
     kind, path, listing = pasted.groups()
+    if kind == "tasks":
+        return "The tasks to hand in are in [the README](../../README.md)."
     if kind == "step":
         return "> The change to the training script is withheld here."
     if kind == "solution" and not path.startswith("minitrain/"):

@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from minitrain.measure.kinds import KINDS, Kinds
 from minitrain.measure.ledger import Allocation, Ledger, storages_in
 from minitrain.nested import tensors_in
+from minitrain.parallel.backward_pass import after_backward, in_backward
 
 
 @dataclass(frozen=True)
@@ -87,12 +88,11 @@ class _Meter(TorchDispatchMode):
         self.backward_is_due = False
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        in_backward = torch._C._current_graph_task_id() != -1
-        in_forward = not in_backward or torch.is_grad_enabled()  # recomputation is forward too
+        in_forward = not in_backward() or torch.is_grad_enabled()  # recomputation is forward too
         # A view does not mean that backward has taken over: pack hooks make them in mid-forward.
         if self.backward_is_due and not in_forward and not op.is_view:
             self.name_activations()
-            torch.autograd.Variable._execution_engine.queue_callback(self.kinds.name_gradients)
+            after_backward(self.kinds.name_gradients)
 
         # `torch.tensor(...)` allocates out of sight, and then shows its result to `lift_fresh`.
         fresh = op is torch.ops.aten.lift_fresh.default
@@ -100,7 +100,7 @@ class _Meter(TorchDispatchMode):
         touched = [self.ledger.see(storage, new=fresh) for storage in storages_in(inputs)]
         result = op(*args, **(kwargs or {}))
         touched += [self.ledger.see(storage, new=True) for storage in storages_in(result)]
-        self.operations.append((op.__name__, in_backward, len(self.ledger.changes)))
+        self.operations.append((op.__name__, in_backward(), len(self.ledger.changes)))
 
         if in_forward:
             self.from_forward.update(touched)
@@ -128,13 +128,13 @@ class _Meter(TorchDispatchMode):
         wanted = torch.device(device) if device else _gpu_or_cpu(changes)
 
         timeline, level, start = [], dict.fromkeys(KINDS, 0), 0
-        for operation, in_backward, length in self.operations:
+        for operation, backward, length in self.operations:
             end = len(self.ledger.opening) + length
             for allocation, change in changes[start:end]:
                 place = allocation.device
                 if place.type == wanted.type and wanted.index in (None, place.index or 0):
                     level[self.kinds.of(allocation)] += change
-            timeline.append(Moment(operation, in_backward, level.copy()))
+            timeline.append(Moment(operation, backward, level.copy()))
             start = end
         return timeline
 

@@ -72,7 +72,7 @@ def test_a_parameter_is_named_even_outside_a_module():
 def test_activations_are_what_forward_leaves_alive(backward):
     weight = nn.Parameter(torch.ones(250))
     with mt.measure_memory() as memory:
-        loss = (weight + 1).exp().exp().sum()  # each exp saves its result, and the sum is freed
+        loss = (weight.exp().exp() + 1).sum()  # each exp saves its result; the addition's is freed
         if backward:
             loss.backward()
     assert memory.most("activations") // weight.nbytes == 2

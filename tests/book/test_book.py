@@ -25,10 +25,12 @@ def assert_clean(notebook):
         assert not re.search(r"Warning|site-packages|(^|\s)/\w+/|\w:\\", text), text
 
 
-@every_chapter
-def test_no_listing_has_drifted(chapter):
+@pytest.mark.parametrize(
+    "page", [*(f"chapters/{c}/README.md" for c in CHAPTERS), "docs/teaching.md"]
+)
+def test_no_listing_has_drifted(page):
     cog = ["-m", "cogapp", "--check", "--diff", "-I", "book", "-p", "from listings import *"]
-    result = subprocess.run([sys.executable, *cog, f"chapters/{chapter}/README.md"], cwd=ROOT)
+    result = subprocess.run([sys.executable, *cog, page], cwd=ROOT)
     assert result.returncode == 0, "run `make listings`"
 
 

@@ -179,7 +179,7 @@ def test_check_follows_a_learner_from_blank_through_wrong_to_right(minitrain, en
     blank = 'raise NotImplementedError("task 4.1 scale")'
     SCALER.write_text(read(SCALER).replace(blank, "return loss.float() * (self._scale + 1)"))
     wrong = minitrain("course check scale").out
-    assert "Case: loss=1.0, exponent=0" in wrong
+    assert "Case: loss=0.0, exponent=0" in wrong
     assert re.search(r"yours: +2.0\n +PyTorch's: 1.0", wrong) and len(wrong.splitlines()) < 16
     assert "needs task 4.2 unscale" in minitrain("course check 4.3").out
 
@@ -218,12 +218,12 @@ def test_plain_pytest_tests_the_workspace_and_never_an_installed_copy(enter):
 
 def test_a_planted_bug_is_one_change_that_check_finds_and_hints_close_in_on(minitrain, enter):
     enter("--chapters 4 --bug grows_a_step_late")
-    assert not [name for name, path in files_in(".").items() if "one step later" in read(path)]
+    assert not [name for name, path in files_in(".").items() if "than its interval" in read(path)]
     assert read(SCALER) == read(ROOT / SCALER).replace(">= self.growth", "> self.growth")
     assert "overflows=[False]" in minitrain("course check update").out
     clues = [minitrain("course hint").out for _ in range(3)]
     assert ["loss_scaler.py" in text for text in clues] == [False, True, True]
-    assert ["one step later" in text for text in clues] == [False, False, True]
+    assert ["than its interval" in text for text in clues] == [False, False, True]
 
 
 def test_a_seed_decides_the_bug(minitrain):
