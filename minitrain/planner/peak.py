@@ -24,12 +24,10 @@ def peak_memory(job: Job, mix: Mix) -> dict[str, int]:
             {"gradients": gradients, "activations": activations, "temporaries": temporaries}
         )
     held = state | max(moments, key=lambda moment: sum(moment.values()))
-    if (
-        mix.zero == 3
-    ):  # the paper's table leaves these out, so under its accounting they stand apart
-        held["temporaries" if job.paper else "parameters"] += (
-            2 * job.model.block + job.model.root
-        ) * mix.dtype.itemsize
+    if mix.zero == 3:
+        gathered = (2 * job.model.block + job.model.root) * mix.dtype.itemsize
+        # The paper's table leaves these out, so under its accounting they stand apart.
+        held["temporaries" if job.paper else "parameters"] += gathered
     return {kind: round(held[kind]) for kind in KINDS}
 
 

@@ -32,7 +32,7 @@ def stepped(optimizers, weight, gradients, **settings):
     eps=st.sampled_from([1e-8, 0.5]),
     weight_decay=st.sampled_from([0.0, 0.25]),
 )
-def test_the_weights_follow_stocks(weight, gradients, **settings):
+def test_the_weights_move_as_in_pytorch(weight, gradients, **settings):
     ours = stepped([mt.AdamW], weight, gradients, **settings)
     assert_same_in_float64(ours, stepped([torch.optim.AdamW], weight, gradients, **settings))
 
@@ -50,7 +50,7 @@ def test_each_weight_counts_its_own_steps_and_has_its_groups_settings():
     assert_same_in_float64(run(mt.AdamW), run(torch.optim.AdamW))
 
 
-def test_it_continues_from_stocks_state_and_stock_from_its():
+def test_it_can_exchange_its_state_with_pytorch():
     ours = stepped([torch.optim.AdamW, mt.AdamW, torch.optim.AdamW], 1.0, [1.0, -3.0])
     assert_same_in_float64(ours, stepped([torch.optim.AdamW] * 3, 1.0, [1.0, -3.0]))
 

@@ -25,7 +25,7 @@ def clipped(clip, gradients, max_norm):
     st.lists(st.lists(small_numbers, min_size=1, max_size=3) | st.none(), min_size=1, max_size=3),
     st.sampled_from([1.0, 0.5, 5.0, 100.0]),
 )
-def test_the_norm_and_the_gradients_are_stocks(gradients, max_norm):
+def test_the_norm_and_the_gradients_are_as_in_pytorch(gradients, max_norm):
     ours = clipped(mt.clip_grad_norm_, gradients, max_norm)
     # Stock adds 1e-6 to a norm of at least 1, and each side rounds under eight times, by 2**-24.
     assert_close(ours, clipped(nn.utils.clip_grad_norm_, gradients, max_norm), rtol=2e-6)

@@ -39,7 +39,7 @@ def perform(actions):
 
 
 @given(actions)
-def test_the_peak_of_any_sequence_of_views_and_copies_is_the_profilers(actions):
+def test_the_profiler_agrees_on_the_peak_of_any_sequence_of_views_and_copies(actions):
     with mt.measure_memory() as memory:
         perform(actions)
     assert_same_bits(memory.peak, profiler_peak(lambda: perform(actions)))

@@ -24,7 +24,7 @@ OPERATIONS = {
 @pytest.mark.parametrize("operation", OPERATIONS)
 @settings(max_examples=16)
 @given(half_dtypes, st.booleans(), st.booleans())
-def test_results_and_gradients_are_stocks(operation, half, first_is_half, second_is_half):
+def test_results_and_gradients_are_as_in_pytorch(operation, half, first_is_half, second_is_half):
     values, types = torch.randn(2, 2, 2), [torch.float32, half]
 
     def run(autocast):

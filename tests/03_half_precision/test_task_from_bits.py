@@ -13,7 +13,7 @@ from minitrain.precision.formats import FP16, Format, from_bits
 
 
 @both_formats
-def test_every_pattern_stands_for_torchs_number(format, dtype):
+def test_every_pattern_stands_for_the_same_number_as_in_pytorch(format, dtype):
     ours, stock = from_bits(EVERY_PATTERN, format), stock_values(dtype)
     assert_same_bits(torch.as_tensor(ours), torch.as_tensor(stock), equal_nan=True)
 

@@ -13,7 +13,7 @@ import minitrain as mt
 
 
 @given(small_numbers, st.integers(0, 40))
-def test_the_loss_and_its_gradient_are_grad_scalers(loss, exponent):
+def test_the_loss_and_its_gradient_are_as_in_pytorch(loss, exponent):
     def run(make):
         weight = torch.tensor(loss, requires_grad=True)
         scaled = make(init_scale=2.0**exponent).scale(weight)

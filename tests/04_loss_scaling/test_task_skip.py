@@ -27,7 +27,7 @@ def stepped(scaler, gradients, unscale_first):
     st.lists(small_numbers | st.sampled_from([math.inf, -math.inf, math.nan]), min_size=1),
     st.booleans(),
 )
-def test_the_weights_are_grad_scalers_and_the_result_says_if_they_moved(gradients, unscale_first):
+def test_the_weights_are_as_in_pytorch_and_the_result_says_if_they_moved(gradients, unscale_first):
     stock = torch.amp.GradScaler("cpu", init_scale=2)
     stock.scale(torch.ones(()))  # it sets itself up on first use
     moved, ours = stepped(mt.LossScaler(init_scale=2), gradients, unscale_first)

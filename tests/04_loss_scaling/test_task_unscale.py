@@ -33,7 +33,7 @@ gradient = small_numbers | st.sampled_from([None, math.inf, math.nan])
     st.lists(st.lists(gradient, min_size=1, max_size=2), min_size=1, max_size=2),
     st.sampled_from([2.0, 1.0, 65536.0, 1000.0]),
 )
-def test_the_gradients_of_every_group_are_grad_scalers(groups, scale):
+def test_the_gradients_of_every_group_are_as_in_pytorch(groups, scale):
     stock = torch.amp.GradScaler("cpu", init_scale=scale)
     stock.scale(torch.ones(()))  # it sets itself up on first use
     ours = unscaled(mt.LossScaler(init_scale=scale), groups)

@@ -28,7 +28,7 @@ def scales(scaler, overflows):
     growth_factor=st.sampled_from([2.0, 4.0, 1.1]),
     backoff_factor=st.sampled_from([0.5, 0.25, 0.9]),
 )
-def test_the_scale_after_each_step_is_grad_scalers(overflows, **options):
+def test_the_scale_after_each_step_is_as_in_pytorch(overflows, **options):
     stock = torch.amp.GradScaler("cpu", **options)
     stock.scale(torch.ones(()))  # it sets itself up on first use
     ours = scales(mt.LossScaler(**options), overflows)

@@ -11,20 +11,30 @@ from minitrain.activations.plan import Option, Plan, cheapest_plan, least_budget
 
 numbers = st.integers(0, 20)
 options = st.builds(lambda s, more, cost: Option("", s, s + more, cost), numbers, numbers, numbers)
+stacks = st.lists(st.lists(options, min_size=1, max_size=3), min_size=1, max_size=5)
+
+
+def every_plan(layers):
+    return [reduce(Plan.then, choice, Plan()) for choice in itertools.product(*layers)]
 
 
 @settings(max_examples=4 * settings().max_examples)
-@given(
-    st.lists(st.lists(options, min_size=1, max_size=3), min_size=1, max_size=5), st.integers(0, 80)
-)
+@given(stacks, st.integers(0, 80))
 def test_the_planner_finds_what_trying_every_plan_finds(layers, budget):
-    every = [reduce(Plan.then, choice, Plan()) for choice in itertools.product(*layers)]
+    every = every_plan(layers)
     costs = [plan.cost for plan in every if plan.peak <= budget]
     plan = cheapest_plan(layers, budget)
 
     assert (plan and plan.cost) == min(costs, default=None)
     assert plan is None or (plan in every and plan.peak <= budget)
-    assert least_budget(layers) == min(plan.peak for plan in every)
+
+
+@given(stacks)
+def test_the_lowest_peak_of_any_plan_is_just_enough(layers):
+    lowest = min(plan.peak for plan in every_plan(layers))
+    fits = [cheapest_plan(layers, budget) is not None for budget in (lowest - 1, lowest)]
+    assert fits == [False, True]
+    assert least_budget(layers) == lowest
 
 
 def test_a_stack_of_60_layers_is_planned_too():

@@ -25,7 +25,7 @@ LAYERS = {
 
 @settings(max_examples=2 * settings().max_examples)
 @given(st.lists(st.sampled_from(list(LAYERS)), max_size=4), st.booleans(), st.booleans())
-def test_gradients_buffers_and_random_state_are_the_plain_runs(layers, constant_input, nested):
+def test_gradients_buffers_and_random_state_are_as_in_the_plain_run(layers, constant_input, nested):
     def run(call):
         torch.manual_seed(torch.initial_seed())
         model = nn.Sequential(nn.Linear(2, 2), *(LAYERS[name]() for name in layers))
@@ -52,7 +52,7 @@ def test_after_forward_only_the_input_and_the_result_are_held():
     assert tensors_held == 2
 
 
-def test_backward_runs_each_region_once_more_and_holds_one_regions_tensors_at_a_time():
+def test_backward_runs_each_region_once_more_and_holds_one_region_at_a_time():
     x, runs = torch.ones(100_000, requires_grad=True), []
     with mt.measure_memory(x) as memory:
         y = x
@@ -78,6 +78,23 @@ def test_activations_are_freed_in_forward_and_again_in_backward(no_collector):
     assert [storage.expired() for storage in hidden] == [False, True]
     (kept + y).sum().backward()
     assert [storage.expired() for storage in hidden] == [True, True, True]
+
+
+def test_a_recomputed_tensor_is_freed_as_soon_as_backward_has_used_it(no_collector):
+    late, alive_at_first_layer = [], []
+
+    def look(_):
+        alive_at_first_layer.append(sum(not storage.expired() for storage in late))
+
+    def region(x):
+        y = x.exp()
+        y.register_hook(look)
+        z = y + 1
+        late.append(StorageWeakRef(z.untyped_storage()))
+        return z.sin()
+
+    mt.recompute(region, torch.ones(3, requires_grad=True)).sum().backward()
+    assert max(alive_at_first_layer) == 0
 
 
 @pytest.mark.parametrize("backward", [True, False])
@@ -106,7 +123,7 @@ def test_retained_graphs_and_second_derivatives():
     assert_same_bits(derivatives(mt.recompute), derivatives(plain))
 
 
-def test_the_second_run_is_under_the_first_runs_autocast():
+def test_the_second_run_has_the_autocast_of_the_first():
     def gradient(call):
         x = torch.tensor([[0.1, 0.2], [0.3, 0.4]], requires_grad=True)
         with torch.autocast("cpu", dtype=torch.bfloat16):

@@ -10,7 +10,7 @@ from minitrain.parallel.ring import ring_all_gather_
 
 
 @pytest.mark.parametrize("length", [1, 2, 100_000])
-def test_on_three_ranks_the_result_is_stocks(on_ranks, length):
+def test_on_three_ranks_the_result_is_as_in_pytorch(on_ranks, length):
     values = torch.randint(100, (3, length))
 
     def job():

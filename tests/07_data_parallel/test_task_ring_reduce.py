@@ -25,7 +25,7 @@ def test_on_three_ranks_reduce_scatter_leaves_row_r_of_the_sum_on_rank_r(on_rank
 
 
 @pytest.mark.parametrize("shape", [(3,), (1,), (), (4,), (2, 5)], ids=str)
-def test_on_three_ranks_all_reduce_is_stocks(on_ranks, shape):
+def test_on_three_ranks_all_reduce_is_as_in_pytorch(on_ranks, shape):
     values = torch.randint(100, (3, *shape)).float()
     for rank, (ours, stock) in enumerate(on_ranks(3, ours_and_stock, ring_all_reduce_, values)):
         assert_same_bits({f"rank {rank}": ours}, {f"rank {rank}": stock})

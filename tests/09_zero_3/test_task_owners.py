@@ -60,7 +60,7 @@ def test_a_layer_that_two_units_share_goes_to_the_root():
     assert owners(root, "a", "b")["root"] == [["a.inner.w"], ["root.w"]]
 
 
-def test_units_and_their_parameters_come_in_the_models_order():
+def test_units_and_their_parameters_come_in_the_order_of_the_model():
     root = nn.Sequential(*(nn.Linear(1, 1) for _ in range(20)))
     assignment = assign_parameters(root, set(root))
     assert [id(p) for unit in assignment.values() for p in unit] == list(map(id, root.parameters()))
