@@ -68,6 +68,7 @@ class Scaler:
         return finite
 
 
+# %%
 def backward(model, step, scale, half, batch_tokens=BATCH_TOKENS):
     """Leave a scaled estimate of the large batch's gradient, and return the loss."""
     batch = micro_batch(step)

@@ -134,6 +134,11 @@ def bytes_held_in_an_accumulation(stage, dtype, **options):
     return memory.timeline[-1].total
 
 
+LOOKS = (
+    "for each rank: as each block runs forward, after that, as each runs backward, and after that"
+)
+
+
 class Gathered:
     """Note which blocks' weights have memory, whenever a block computes in forward or backward."""
 

@@ -13,6 +13,11 @@ PASTED = re.compile(r'<!-- \[\[\[cog (\w+)\("(.*?)".*?-->\n(.*?)<!-- \[\[\[end\]
 ANSWER = re.compile(r'\n*<details class="solution">.*?</details>', re.S)
 LINK = re.compile(r"\[([^][]*)\]\((\.\./[^)#]*)[^)]*\)")
 
+NOTICE = (
+    "> This is the book's text, less what would give a task away. Where it speaks of a listing, a\n"
+    "> script or a test that is not here, it describes the book's version, which often does more\n"
+    "> than [your tasks](../../README.md) ask."
+)
 WITHHELD_CELL = (
     "# This cell would give a task away, and is withheld. The outputs below are the book's.\n"
     "# Cells that need what it defines can be read, but not run again."
@@ -33,8 +38,9 @@ def reading_for(clone: Path, tasks: Sequence[Task], code: Tree) -> Tree:
             if kind == "solution":
                 tree.pop(path, None)  # a script of first attempts
         text = PASTED.sub(lambda match: _listing(match, tasks), ANSWER.sub("", text))
+        text = text.replace("\n\n", f"\n\n{NOTICE}\n\n", 1)  # under the title
         tree[page] = _without_dead_links(text, page, tree | code).encode()
-        tree[notebook] = _without_solution_cells(tree[notebook])
+        tree[notebook] = _notebook(notebook, tree | code)
     return tree
 
 
@@ -52,7 +58,7 @@ def _listing(pasted: re.Match[str], tasks: Sequence[Task]) -> str:
     if kind == "solution" and not path.startswith("minitrain/"):
         return "> This listing comes close to a task's answer, and is withheld here."
     if kind == "solution" and any(task.file == path for task in tasks):
-        return f"> This listing is withheld here. Your version is in [{path}](../../{path})."
+        return f"> This listing is withheld here. You write your own in [{path}](../../{path})."
     return listing.rstrip()
 
 
@@ -64,10 +70,12 @@ def _without_dead_links(text: str, page: str, tree: Tree) -> str:
     return LINK.sub(visit, text)
 
 
-def _without_solution_cells(content: bytes) -> bytes:
-    notebook = json.loads(content)
+def _notebook(path: str, tree: Tree) -> bytes:
+    notebook = json.loads(tree[path])
     notebook["metadata"].pop("jupytext", None)  # its paired script is not handed out
     for cell in notebook["cells"]:
         if "solution" in cell["metadata"].get("tags", []):
             cell["source"] = WITHHELD_CELL
+        elif cell["cell_type"] == "markdown":
+            cell["source"] = _without_dead_links("".join(cell["source"]), path, tree)
     return json.dumps(notebook, indent=1).encode()

@@ -113,6 +113,8 @@ def _explain(root: Path, task: Task, test: str, case: str, message: str, trace: 
     if message.startswith("RankError") and "\n" in message:  # a whole traceback, from one rank
         rank, last = message.split()[2], re.findall(r"(?m)^\w[\w.]*\b.*(?:\n  \S.*)*", message)[-1]
         message = f"on rank {rank}, {last}"
+    if "killed by signal 11" in message:
+        message += "\nThat usually means that a tensor was read after its memory had been freed."
     claim = test.partition("::test_")[2].partition("[")[0].replace("_", " ")
     lines = [f"Test: {claim}"] * bool(claim) + [f"Case: {case}"] * bool(case)
     lines += message.splitlines()[:8]

@@ -81,7 +81,9 @@ def create(
     manifest = {
         "format": FORMAT,
         "chapters": chapter_list(tasks),
-        "tasks": [asdict(replace(task, bugs=[], hints=_rot13(task.hints))) for task in tasks],
+        "tasks": [
+            asdict(replace(task, helpers=[], bugs=[], hints=_rot13(task.hints))) for task in tasks
+        ],
         "untouched": untouched,
         "clues": _rot13(clues),
     }

@@ -31,5 +31,12 @@ def test_the_product_is_made_in_at_least_fp32(dtype, wide):
     assert (scaled.item(), scaled.dtype) == (5 * 65536, wide)
 
 
+def test_backward_calls_the_hook():
+    scaler, calls = mt.LossScaler(), []
+    scaler._before_backward = lambda _: calls.append("called")  # the task names this method
+    scaler.scale(torch.ones((), requires_grad=True)).backward()
+    assert calls == ["called"]
+
+
 def test_it_is_built_from_scratch():
     assert_from_scratch(lambda: mt.LossScaler().scale(torch.ones(())))

@@ -8,14 +8,11 @@ import torch
 from from_scratch import assert_from_scratch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import (
-    assert_close,
-    one_weight,
-    small_numbers,
-)
+from support import assert_close, one_weight, small_numbers
 from torch import nn
 
 import minitrain as mt
+from minitrain.precision import loss_scaler
 
 
 def unscaled(scaler, groups):
@@ -50,6 +47,30 @@ def test_scaling_rescues_a_gradient_that_fp16_would_lose():
 
     assert gradient(mt.LossScaler(init_scale=1)) == 0
     assert gradient(mt.LossScaler()) == 2**-30
+
+
+@given(st.lists(gradient, min_size=1, max_size=3))
+def test_an_overflow_in_any_group_is_recorded(gradients):
+    scaler = mt.LossScaler()
+    unscaled(scaler, [[each] for each in gradients])
+    overflow = not all(math.isfinite(each or 0) for each in gradients)
+    assert list(map(bool, scaler._overflowed.values())) == [overflow]  # the task names this dict
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_gradient_is_changed_in_place(dtype):
+    weight = nn.Parameter(torch.ones((), dtype=dtype))
+    weight.grad = gradient = torch.tensor(8, dtype=dtype)
+    mt.LossScaler(init_scale=4).unscale_(torch.optim.SGD([weight]))
+    assert gradient.item() == 2
+
+
+def test_the_count_goes_through_sum_over_gradients(monkeypatch):
+    """Another rank's overflow reaches this one in no other way."""
+    monkeypatch.setattr(loss_scaler, "sum_over_gradients", lambda *_, **__: torch.tensor(1.0))
+    scaler = mt.LossScaler()
+    unscaled(scaler, [[1.0]])
+    assert any(scaler._overflowed.values()), "it counted an overflow, and yours recorded none"
 
 
 def test_each_optimizer_is_unscaled_once():

@@ -43,19 +43,34 @@ def test_backing_off_stops_at_the_floor_and_one_more_overflow_is_an_error():
         scales(scaler, [True])
 
 
+def test_a_floor_that_fp32_cannot_hold_is_reached_too():
+    with pytest.raises(FloatingPointError):
+        scales(mt.LossScaler(init_scale=1, min_scale=0.1), [True] * 8)
+
+
 def test_the_scale_does_not_grow_to_infinity():
     scaler = mt.LossScaler(init_scale=2.0**127, growth_interval=1)
     step_with(1.0, scaler, *one_weight())
     assert scaler.get_scale() == 2.0**127
 
 
-def test_two_optimizers_take_turns_and_skip_separately():
+@pytest.mark.parametrize("gradients", [[math.inf, 3.0], [3.0, math.inf], [math.inf, math.inf]])
+def test_two_optimizers_skip_separately_and_the_scale_backs_off_once(gradients):
     scaler, pairs = mt.LossScaler(init_scale=4), [one_weight(), one_weight()]
-    for factor, (weight, optimizer) in zip([math.inf, 3.0], pairs, strict=True):
+    for factor, (weight, optimizer) in zip(gradients, pairs, strict=True):
         scaler.scale(factor * weight).backward()
         scaler.step(optimizer)
     scaler.update()
-    assert ([weight.item() for weight, _ in pairs], scaler.get_scale()) == ([1, -2], 2)
+    assert [weight.item() for weight, _ in pairs] == [-2 if g == 3 else 1 for g in gradients]
+    assert scaler.get_scale() == 2, "the scale, which was 4"
+
+
+def test_unscaling_without_a_step_is_enough_for_an_update():
+    scaler, (weight, optimizer) = mt.LossScaler(init_scale=4), one_weight()
+    weight.grad = torch.tensor(math.inf)
+    scaler.unscale_(optimizer)
+    scaler.update()
+    assert scaler.get_scale() == 2
 
 
 def test_a_loaded_scaler_continues_the_count():

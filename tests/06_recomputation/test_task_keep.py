@@ -2,6 +2,7 @@
 
 from functools import reduce
 
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -31,12 +32,42 @@ def test_only_what_was_not_kept_is_computed_again(calls):
 
     first, second, computed = run_twice(chain, aten.sin, aten.neg)
     assert_same_bits([first, second], [chain(torch.ones(2))] * 2)
-    assert computed == [name for name in calls if name == "exp"]
+    assert computed == [name for name in calls if name == "exp"], "what ran again"
 
 
-def test_a_result_that_was_overwritten_is_computed_again():
-    first, second, _ = run_twice(lambda x: x.sin().mul_(7).clone(), aten.sin)
+@pytest.mark.parametrize("by_out", [False, True])
+def test_a_result_that_was_overwritten_is_computed_again_and_no_other(by_out):
+    def fn(x):
+        intact, spoilt = x.exp(), x.sin()
+        torch.neg(x, out=spoilt) if by_out else spoilt.mul_(7)
+        return intact + spoilt
+
+    first, second, computed = run_twice(fn, aten.exp, aten.sin)
     assert_same_bits(second, first)
+    assert computed == ["sin", "neg" if by_out else "mul_", "add"], "what ran again"
+
+
+def test_a_result_can_be_a_tuple():
+    first, second, computed = run_twice(lambda x: list(x.sort()), aten.sort)
+    assert_same_bits(second, first)
+    assert computed == [], "what ran again"
+
+
+def test_views_and_changes_in_place_always_run():
+    def fn(x):
+        return x.exp().view(1, 2).neg_() + x.sin()
+
+    _, _, computed = run_twice(fn, aten.view, aten.neg_, aten.sin)
+    assert computed == ["exp", "view", "neg_", "add"], "what ran again"
+
+
+def test_a_kept_result_does_not_hold_on_to_the_graph(no_collector):
+    kept, x = KeptResults({aten.sin}), torch.ones(2, requires_grad=True) * 2
+    storage = StorageWeakRef(x.untyped_storage())
+    with kept.recording():
+        x.sin()
+    del x
+    assert storage.expired(), "what the result's graph has saved is still held"
 
 
 def test_skipping_a_random_operation_leaves_the_next_its_own_numbers():

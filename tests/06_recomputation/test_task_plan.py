@@ -9,6 +9,8 @@ from hypothesis import strategies as st
 
 from minitrain.activations.plan import Option, Plan, cheapest_plan, least_budget
 
+GB = 10**9
+
 numbers = st.integers(0, 20)
 options = st.builds(lambda s, more, cost: Option("", s, s + more, cost), numbers, numbers, numbers)
 stacks = st.lists(st.lists(options, min_size=1, max_size=3), min_size=1, max_size=5)
@@ -25,7 +27,7 @@ def test_the_planner_finds_what_trying_every_plan_finds(layers, budget):
     costs = [plan.cost for plan in every if plan.peak <= budget]
     plan = cheapest_plan(layers, budget)
 
-    assert (plan and plan.cost) == min(costs, default=None)
+    assert (plan and plan.cost) == min(costs, default=None), "the cost"
     assert plan is None or (plan in every and plan.peak <= budget)
 
 
@@ -38,9 +40,11 @@ def test_the_lowest_peak_of_any_plan_is_just_enough(layers):
 
 
 def test_a_stack_of_60_layers_is_planned_too():
-    layer = [Option("recompute", 1, 10, 3), Option("some", 4, 10, 1), Option("keep", 10, 10, 0)]
+    sizes = {"recompute": (1, 3), "some": (4, 1), "keep": (10, 0)}
+    layer = [Option(name, stored * GB, 10 * GB, cost) for name, (stored, cost) in sizes.items()]
     # The last layer needs 10 whatever it does. The other 59 need 1 each, which leaves 30 to spend.
-    plan = cheapest_plan([layer] * 60, budget=99)
+    plan = cheapest_plan([layer] * 60, budget=99 * GB)
+    assert plan is not None, "a plan fits, and yours found none"
     assert Counter(option.name for option in plan.options) == {
         "recompute": 49,
         "some": 10,

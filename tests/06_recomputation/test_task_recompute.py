@@ -49,7 +49,7 @@ def test_after_forward_only_the_input_and_the_result_are_held():
     with mt.measure_memory(x) as memory:
         _result = mt.recompute(sines, x)
     tensors_held = memory.timeline[-1].total // x.nbytes
-    assert tensors_held == 2
+    assert tensors_held == 2, "the number of tensors held"
 
 
 def test_backward_runs_each_region_once_more_and_holds_one_region_at_a_time():
@@ -59,9 +59,9 @@ def test_backward_runs_each_region_once_more_and_holds_one_region_at_a_time():
         for region in "abcd":
             y = mt.recompute(lambda y, region: runs.append(region) or sines(y), y, region)
         y.sum().backward()
-    assert "".join(runs) == "abcddcba"
+    assert "".join(runs) == "abcddcba", "the order in which regions a to d ran"
     # Four results, one region's eight tensors, and three or four gradients under way. Plainly, 34.
-    assert memory.peak // x.nbytes <= 16
+    assert memory.peak // x.nbytes <= 16, "the most tensors held at once"
 
 
 def test_activations_are_freed_in_forward_and_again_in_backward(no_collector):
@@ -80,7 +80,8 @@ def test_activations_are_freed_in_forward_and_again_in_backward(no_collector):
     assert [storage.expired() for storage in hidden] == [True, True, True]
 
 
-def test_a_recomputed_tensor_is_freed_as_soon_as_backward_has_used_it(no_collector):
+@pytest.mark.parametrize("retain_graph", [False, True])
+def test_a_recomputed_tensor_is_freed_as_soon_as_backward_has_used_it(no_collector, retain_graph):
     late, alive_at_first_layer = [], []
 
     def look(_):
@@ -93,8 +94,10 @@ def test_a_recomputed_tensor_is_freed_as_soon_as_backward_has_used_it(no_collect
         late.append(StorageWeakRef(z.untyped_storage()))
         return z.sin()
 
-    mt.recompute(region, torch.ones(3, requires_grad=True)).sum().backward()
-    assert max(alive_at_first_layer) == 0
+    mt.recompute(region, torch.ones(3, requires_grad=True)).sum().backward(
+        retain_graph=retain_graph
+    )
+    assert max(alive_at_first_layer) == 0, "tensors of later layers that are still held"
 
 
 @pytest.mark.parametrize("backward", [True, False])
@@ -123,20 +126,22 @@ def test_retained_graphs_and_second_derivatives():
     assert_same_bits(derivatives(mt.recompute), derivatives(plain))
 
 
-def test_the_second_run_has_the_autocast_of_the_first():
+@pytest.mark.parametrize("library", [torch, mt], ids=["torch", "minitrain"])
+def test_the_second_run_has_the_autocast_of_the_first(library):
     def gradient(call):
         x = torch.tensor([[0.1, 0.2], [0.3, 0.4]], requires_grad=True)
-        with torch.autocast("cpu", dtype=torch.bfloat16):
+        with library.autocast("cpu", dtype=torch.bfloat16):
             y = call(lambda x: (x @ x).sin(), x)
         return torch.autograd.grad(y.sum(), x)
 
     assert_same_bits(gradient(mt.recompute), gradient(plain))
 
 
-def test_an_argument_that_is_changed_in_place_before_backward_is_a_runtime_error():
-    t, m = torch.ones((), requires_grad=True), torch.ones(())
-    y = mt.recompute(lambda t, m: t * m, t, m=m)
-    m.mul_(7)
+@pytest.mark.parametrize("changed", ["positional", "in a list", "keyword"])
+def test_an_argument_that_is_changed_in_place_before_backward_is_a_runtime_error(changed):
+    t, a, b, c = torch.ones((), requires_grad=True), torch.ones(()), torch.ones(()), torch.ones(())
+    y = mt.recompute(lambda t, a, more, c: t * a * more[0] * c, t, a, [b], c=c)
+    {"positional": a, "in a list": b, "keyword": c}[changed].mul_(7)
     with pytest.raises(RuntimeError):
         y.backward()
 

@@ -19,12 +19,34 @@ def test_a_module_has_the_whole_weight_and_then_its_shard(on_ranks, stage, bytes
             unit.gather()
             unit.install(unit.layout.wholes(unit.rows))
             view = module.a[1:]
-            seen += [module.a.tolist(), held(view)]
+            seen.append({"installed": module.a.tolist(), "bytes": held(view)})
             unit.release()
-            seen += [module.a is shard, held(view)]
+            seen.append({"has its shard": module.a is shard, "bytes": held(view)})
         return seen
 
-    assert on_ranks(2, job) == [[[1, 2, 3, 4], 16, True, bytes_after_release] * 2] * 2
+    installed = {"installed": [1, 2, 3, 4], "bytes": 16}
+    released = {"has its shard": True, "bytes": bytes_after_release}
+    for seen in on_ranks(2, job):
+        assert seen[:2] == [installed, released], "after install, and after release"
+        assert seen[2:] == [installed, released], "the second time"
+
+
+def test_free_and_allocate_work_alone_and_release_goes_through_free(on_ranks):
+    def job():
+        (_, unit), calls = lone_unit(3, a=[1.0, 2.0]), []
+        unit.gather()
+        unit.free()
+        freed = held(unit.rows), unit.is_stale
+        unit.allocate()
+        unit.free = lambda: calls.append("free")  # as chapter 10 overrides it
+        allocated = held(unit.rows)
+        unit.release()
+        return freed, allocated, calls
+
+    for freed, allocated, calls in on_ranks(2, job):
+        assert freed == (0, True), "the bytes after free, and whether the unit is stale"
+        assert allocated == 8, "the bytes after allocate"
+        assert calls == ["free"], "what release called"
 
 
 def test_a_tied_weight_is_installed_in_all_its_places_and_stays_a_parameter(on_ranks):

@@ -9,7 +9,7 @@ from from_scratch import assert_from_scratch
 from references import stock_checkpoint
 from support import Awkward, Quirks, assert_same_in_float64
 from torch import nn
-from wrapping import Gathered, Weights, weights_of, wrap
+from wrapping import LOOKS, Gathered, Weights, weights_of, wrap
 
 import minitrain as mt
 
@@ -48,12 +48,39 @@ def test_a_weight_that_is_unused_or_frozen_gets_no_gradient(on_ranks):
     assert on_ranks(2, job) == [[True, False, False]] * 2
 
 
+def test_backward_may_need_a_frozen_weight_after_the_last_trainable_one(on_ranks):
+    def job():
+        module, x = Weights(frozen=[3.0, 4.0], a=[1.0, 2.0]), torch.ones(2, requires_grad=True)
+        module.frozen.requires_grad_(False)
+        sharded(module)(lambda m: x * m.frozen * m.a).sum().backward()
+        return x.grad.tolist()
+
+    assert on_ranks(2, job) == [[3, 8]] * 2
+
+
+def test_a_unit_stays_gathered_while_one_inside_it_computes(on_ranks):
+    def job():
+        root = Weights()
+        root.outer = outer = Weights(a=[1.0, 2.0])
+        outer.inner = Weights(b=[3.0, 4.0])
+        model = mt.Sharded(root, [outer, outer.inner], tuning=None)
+
+        def around(outer):
+            square = outer.a * outer.a
+            return 2 * outer.inner(lambda inner: inner.b * square)
+
+        model(lambda _: outer(around)).sum().backward()
+        return shard_gradients(model.parameters())
+
+    assert on_ranks(2, job) == [[[12], [2]], [[32], [8]]]
+
+
 def test_the_blocks_that_are_gathered_as_each_computes_and_after_each_pass(on_ranks):
     def job():
         module = Awkward(Quirks())
         return Gathered(module).during_a_step(sharded(module), module.batch())
 
-    assert on_ranks(2, job) == [[[0], [1], [2], [], [2], [1], [0], []]] * 2
+    assert on_ranks(2, job) == [[[0], [1], [2], [], [2], [1], [0], []]] * 2, LOOKS
 
 
 @pytest.mark.parametrize("after", ["an evaluation", "backward through a frozen block"])
@@ -81,13 +108,15 @@ def test_16_layers_take_three_transfers_each_and_their_whole_gradients_do_not_pi
         return memory.peak / LAYER, traffic.sent / (16 * LAYER / 2)
 
     for layers_worth_of_memory, transfers_a_layer in on_ranks(2, job):
-        assert layers_worth_of_memory < 8 + 6  # the shards' gradients, and a few buffers
-        assert transfers_a_layer < 3.2  # with the labels
+        assert layers_worth_of_memory < 8 + 6, "the peak, in layers: 8 are the shards' gradients"
+        assert transfers_a_layer < 3.2, "transfers for each layer"  # a little more for the labels
 
 
 RESULTS = {
     "a tuple": (lambda m: (m.a * m.a, "a label"), lambda y: y[0]),
     "two tensors in a dict": (lambda m: {0: m.a * m.a, 1: m.a.sin()}, lambda y: y[0] * y[1]),
+    "two, and the first is used": (lambda m: (m.a * m.a, m.a.sin()), lambda y: y[0]),
+    "two, and the last is used": (lambda m: (m.a.sin(), m.a * m.a), lambda y: y[1]),
     "a view of a weight": (lambda m: m.a[:1], lambda y: 3 * y),
     "a view that the caller changes": (lambda m: (m.a * m.a)[:1], lambda y: y.mul_(3)),
 }
@@ -128,6 +157,21 @@ def test_a_block_may_be_recomputed(on_ranks, where):
         return weights_of(descend(sharded(module)))
 
     assert_same_in_float64(on_ranks(2, job), [descended_alone(quirks, 2, divisor=2)] * 2)
+
+
+def test_recomputing_all_the_blocks_at_once_does_not_gather_them_all(on_ranks):
+    def job():
+        module = nn.Module()
+        module.blocks = wide_stack(layers=6)
+        module.forward = partial(stock_checkpoint, module.blocks)
+        gathered, model = Gathered(module), sharded(module)
+        for block in module.blocks:
+            block.register_forward_pre_hook(gathered.look)
+        model(torch.ones(64)).sum().backward()
+        return max(map(len, gathered.seen))
+
+    # The one that backward is in, and the one that is being recomputed.
+    assert max(on_ranks(2, job)) <= 2, "the most blocks that were gathered at once"
 
 
 def test_stage_1_reduces_a_unit_that_the_last_micro_batch_leaves_out(on_ranks):

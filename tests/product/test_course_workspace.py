@@ -125,7 +125,7 @@ def test_only_the_chosen_chapters_are_blank_and_every_link_leads_somewhere(enter
     }
     changed = {name for name, text in package.items() if text != read(ROOT / name)}
     assert changed == {task.file for task in TASKS if task.chapter in (4, 6)}
-    for page in Path().rglob("README.md"):
+    for page in [*Path().rglob("README.md"), *Path().rglob("*.ipynb")]:
         for target in re.findall(r"\]\((?!http|#)([^)#]+)", read(page)):
             assert (page.parent / target).exists(), (page, target)
 
