@@ -18,6 +18,7 @@ STOCK = (
     "torch.distributed.fsdp.",
     "torch.distributed.tensor.",
 )
+COLLECTIVES = ("c10d.all_reduce", "c10d.reduce", "c10d.all_gather", "c10d.all_to_all")
 
 
 def assert_from_scratch(work, *also_banned):

@@ -9,9 +9,11 @@ from pathlib import Path
 from minitrain.course.catalogue import Task
 from minitrain.course.tree import Tree, read_files, source_of
 
-PASTED = re.compile(r'<!-- \[\[\[cog (\w+)\("(.*?)".*?-->\n(.*?)<!-- \[\[\[end\]\]\] -->', re.S)
+PASTED = re.compile(r'<!-- \[\[\[cog (\w+)\("(.*?)"(.*?)-->\n(.*?)<!-- \[\[\[end\]\]\] -->', re.S)
 ANSWER = re.compile(r'\n*<details class="solution">.*?</details>', re.S)
 LINK = re.compile(r"\[([^][]*)\]\((\.\./[^)#]*)[^)]*\)")
+
+HANDED_OUT = (".md", ".svg", ".png", ".py")
 
 NOTICE = (
     "> This is the book's text, less what would give a task away. Where it speaks of a listing, a\n"
@@ -29,12 +31,14 @@ def reading_for(clone: Path, tasks: Sequence[Task], code: Tree) -> Tree:
     tree: Tree = {}
     folders = sorted({task.folder for task in tasks})
     for folder in folders:
-        files = [p for p in (clone / "chapters" / folder).iterdir() if _is_handed_out(p)]
+        files = [p for p in (clone / "chapters" / folder).iterdir() if p.suffix in HANDED_OUT]
         tree |= read_files(clone, [*files, clone / "notebooks" / f"{folder}.ipynb"])
+        if _step_is_a_task(tasks):
+            del tree[f"chapters/{folder}/train.py"]
     for folder in folders:
         page, notebook = f"chapters/{folder}/README.md", f"notebooks/{folder}.ipynb"
         text = source_of(tree, page)
-        for kind, path, _ in PASTED.findall(text):
+        for kind, path, _, _ in PASTED.findall(text):
             if kind == "solution":
                 tree.pop(path, None)  # a script of first attempts
         text = PASTED.sub(lambda match: _listing(match, tasks), ANSWER.sub("", text))
@@ -44,22 +48,29 @@ def reading_for(clone: Path, tasks: Sequence[Task], code: Tree) -> Tree:
     return tree
 
 
-def _is_handed_out(path: Path) -> bool:
-    # Every chapter's train.py has the whole step, which is one of the tasks.
-    return path.suffix in (".md", ".svg", ".png", ".py") and path.name != "train.py"
+def _step_is_a_task(tasks: Sequence[Task]) -> bool:
+    """Every chapter's training script has the answer to this one."""
+    return any(task.name == "whole_step" for task in tasks)
 
 
 def _listing(pasted: re.Match[str], tasks: Sequence[Task]) -> str:
-    kind, path, listing = pasted.groups()
+    kind, path, more, listing = pasted.groups()
     if kind == "tasks":
         return "The tasks to hand in are in [the README](../../README.md)."
-    if kind == "step":
-        return "> The change to the training script is withheld here."
-    if kind == "solution" and not path.startswith("minitrain/"):
+    if kind == "solution":
         return "> This listing comes close to a task's answer, and is withheld here."
-    if kind == "solution" and any(task.file == path for task in tasks):
+    if (kind == "step" or path.endswith("/train.py")) and _step_is_a_task(tasks):
+        return "> The training script is withheld here."
+    answers = [name for t in tasks if t.file == path for name in t.blanks + t.helpers]
+    shown = re.findall(r'"(.*?)"', more)  # nothing stands for the whole file
+    if answers and (not shown or any(_overlap(a, b) for a in answers for b in shown)):
         return f"> This listing is withheld here. You write your own in [{path}](../../{path})."
     return listing.rstrip()
+
+
+def _overlap(first: str, second: str) -> bool:
+    """A class overlaps its methods."""
+    return all(a == b for a, b in zip(first.split("."), second.split("."), strict=False))
 
 
 def _without_dead_links(text: str, page: str, tree: Tree) -> str:

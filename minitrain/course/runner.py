@@ -19,6 +19,11 @@ from minitrain.course.tree import Tree, write_tree
 from minitrain.trainer.config import UserError
 
 FRAME = re.compile(r'File ".*[\\/](minitrain[\\/][\w\\/]+\.py)", line (\d+)')
+MEANINGS = {
+    "killed by signal 11": "That usually means a tensor was read after its memory had been freed.",
+    "Connection closed by peer": "Another rank has died, or the ranks sent different things.",
+    "Timed out": "It waited for a message that never came: a deadlock?",
+}
 
 
 @dataclass(frozen=True)
@@ -113,8 +118,7 @@ def _explain(root: Path, task: Task, test: str, case: str, message: str, trace: 
     if message.startswith("RankError") and "\n" in message:  # a whole traceback, from one rank
         rank, last = message.split()[2], re.findall(r"(?m)^\w[\w.]*\b.*(?:\n  \S.*)*", message)[-1]
         message = f"on rank {rank}, {last}"
-    if "killed by signal 11" in message:
-        message += "\nThat usually means that a tensor was read after its memory had been freed."
+    message += "".join(f"\n{meaning}" for sign, meaning in MEANINGS.items() if sign in message)
     claim = test.partition("::test_")[2].partition("[")[0].replace("_", " ")
     lines = [f"Test: {claim}"] * bool(claim) + [f"Case: {case}"] * bool(case)
     lines += message.splitlines()[:8]

@@ -101,7 +101,8 @@ def _describe(tasks: Sequence[Task]) -> str:
         if task.position == 1:
             sections.append(
                 f"## Chapter {task.chapter}\n\nRead [the text](chapters/{task.folder}/README.md) "
-                f"and [the notebook](notebooks/{task.folder}.ipynb) first."
+                f"and [the notebook](notebooks/{task.folder}.ipynb) first. Its outputs are "
+                "saved, since cells that need your code cannot run yet."
             )
         names = ", ".join(f"`{name}`" for name in task.blanks)
         points = f"{task.points:g} point{'s' * (task.points != 1)}"

@@ -5,13 +5,9 @@ import copy
 import pytest
 import torch
 import torch.distributed as dist
-from by_hand import (
-    by_rank,
-)
-from support import (
-    assert_same_bits,
-    assert_same_in_float64,
-)
+from by_hand import by_rank
+from from_scratch import COLLECTIVES, assert_from_scratch
+from support import assert_same_bits, assert_same_in_float64
 from torch import nn
 
 import minitrain as mt
@@ -54,6 +50,10 @@ def test_ten_gradients_take_no_more_messages_than_one_and_no_more_bytes_than_a_r
     (messages, _), (more_messages, sent) = on_ranks(3, job, 1)[0], on_ranks(3, job, 10)[0]
     assert more_messages == messages
     assert sent <= 1.01 * 2 * (2 * 64_000 * 4)  # twice over, two thirds out and two thirds back
+
+
+def test_it_is_built_from_scratch(on_ranks):
+    on_ranks(3, assert_from_scratch, lambda: reduced([torch.ones(3)]), *COLLECTIVES)
 
 
 def test_scatter_takes_the_gradients_away_and_returns_before_the_others_have_begun(on_ranks):

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from by_hand import by_rank, descend, descended_alone, every_model, quirks_of, wide_stack
-from from_scratch import assert_from_scratch
+from from_scratch import COLLECTIVES, assert_from_scratch
 from support import Awkward, Quirks, assert_same_in_float64
 from wrapping import Weights, weights_of, wrap
 
@@ -88,5 +88,29 @@ def test_nothing_is_sent_under_no_sync_and_otherwise_much_is_sent_before_backwar
         assert share_sent_before_the_last_gradient > 0.4  # the first half of 15 buckets in 16
 
 
+def test_larger_buckets_take_fewer_messages(on_ranks):
+    def job(bucket_bytes):
+        model = mt.DataParallel(wide_stack(), bucket_bytes=bucket_bytes)
+        with mt.measure_traffic() as traffic:
+            model(torch.ones(64)).sum().backward()
+        return traffic.calls.total()
+
+    assert on_ranks(2, job, 10**6)[0] < on_ranks(2, job, 1)[0] / 4, "for one bucket in place of 16"
+
+
+@pytest.mark.parametrize("grad_enabled", [False, True])
+def test_a_forward_without_a_backward_leaves_the_gradients_alone(on_ranks, grad_enabled):
+    def job():
+        model = mt.DataParallel(Weights(a=0.0), "sum")
+        model(lambda m: 1 * m.a).backward()
+        with torch.set_grad_enabled(grad_enabled):
+            model(lambda m: 1 * m.a)
+        return [p.grad and p.grad.item() for p in model.parameters()]
+
+    assert on_ranks(2, job) == [[2]] * 2
+
+
 def test_it_is_built_from_scratch(on_ranks):
-    on_ranks(2, assert_from_scratch, lambda: descend(mt.DataParallel(Awkward(Quirks()))))
+    on_ranks(
+        2, assert_from_scratch, lambda: descend(mt.DataParallel(Awkward(Quirks()))), *COLLECTIVES
+    )

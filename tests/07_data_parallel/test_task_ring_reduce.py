@@ -40,7 +40,7 @@ def test_the_ring_takes_a_tensor_that_is_not_contiguous(on_ranks):
     assert on_ranks(3, job) == [[[0, 6, 12], [18, 24, 30]]] * 3
 
 
-@pytest.mark.parametrize(("name", "rows"), [("ring_reduce_scatter_", 2), ("ring_all_reduce_", 4)])
-def test_each_of_three_ranks_sends_so_many_rows_of_4_bytes_to_the_next(on_ranks, name, rows):
+@pytest.mark.parametrize(("name", "floats"), [("ring_reduce_scatter_", 2), ("ring_all_reduce_", 4)])
+def test_for_three_floats_on_three_ranks_each_sends_so_many_to_the_next(on_ranks, name, floats):
     seen = on_ranks(3, sends, getattr(ring, name), torch.ones(3, 1))
-    assert seen == [{"to": {rank}, "bytes": {"send": 4 * rows}} for rank in (1, 2, 0)]
+    assert seen == [{"to": {rank}, "bytes": {"send": 4 * floats}} for rank in (1, 2, 0)]

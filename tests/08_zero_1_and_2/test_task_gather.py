@@ -48,6 +48,17 @@ def test_a_rank_sends_its_row_in_the_buffers_type_and_nothing_the_second_time(
     assert on_ranks(2, job) == [[row_bytes, 0]] * 2
 
 
+def test_gather_goes_through_start_gather(on_ranks):
+    def job():
+        (_, unit), calls = lone_unit(2, a=[1.0, 2.0]), []
+        start = unit.start_gather
+        unit.start_gather = lambda: calls.append("start_gather") or start()
+        unit.gather()
+        return calls
+
+    assert on_ranks(2, job) == [["start_gather"]] * 2
+
+
 def test_gather_into_returns_before_the_other_rank_has_begun(on_ranks):
     def job():
         _, unit = lone_unit(2, a=[1.0, 2.0])

@@ -6,10 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from by_hand import by_rank, lone_unit, shard_gradients
-from support import (
-    assert_close,
-    assert_same_bits,
-)
+from support import assert_close, assert_same_bits
 
 import minitrain as mt
 
@@ -51,6 +48,22 @@ def test_a_gradient_that_only_one_rank_has_reaches_every_shard(on_ranks):
     assert_same_bits(ours, list(torch.tensor([[1.0], [2.0], [3.0]])))
 
 
+def test_a_weight_that_nobody_used_this_time_keeps_its_gradient(on_ranks):
+    ours = on_ranks(3, lambda: reduced([[1.0] * 3, None]))
+    assert_same_bits(ours, [torch.tensor([3.0])] * 3)
+
+
+def test_both_buffers_come_from_new_rows(on_ranks):
+    def job():
+        (_, unit), counts = lone_unit(2, a=[0.0] * 3), []
+        new_rows = unit.new_rows
+        unit.new_rows = lambda count, dtype: counts.append(count) or new_rows(count, dtype)
+        unit.reduce([torch.ones(3)], torch.float32)
+        return sorted(counts)
+
+    assert on_ranks(3, job) == [[2, 3]] * 3, "the numbers of rows that each rank asked for"
+
+
 def test_bf16_gradients_of_256_and_1_and_1_are_added_in_fp32(on_ranks):
     ours = on_ranks(3, lambda: reduced([[by_rank(256.0, 1.0, 1.0)] * 3], torch.bfloat16))
     assert_same_bits(ours, [torch.tensor([258.0])] * 3)
@@ -73,12 +86,12 @@ def test_a_rank_sends_two_thirds_of_a_gradient_and_keeps_memory_for_one_third(on
     assert on_ranks(3, job) == [{"kB sent": 80, "kB kept": 40}] * 3
 
 
-@pytest.mark.parametrize("accumulating", [False, True])
-def test_the_weights_count_as_stale_once_a_step_is_due(on_ranks, accumulating):
+@pytest.mark.parametrize(("stage", "accumulating"), [(2, False), (2, True), (3, False)])
+def test_below_stage_3_the_weights_count_as_stale_once_a_step_is_due(on_ranks, stage, accumulating):
     def job():
-        _, unit = lone_unit(2, a=[0.0] * 3)
+        _, unit = lone_unit(stage, a=[0.0] * 3)
         unit.gathered, unit.policy.accumulating = unit.version, accumulating
         unit.reduce([torch.ones(3)], torch.float32)
         return unit.is_stale
 
-    assert on_ranks(3, job) == [not accumulating] * 3
+    assert on_ranks(3, job) == [stage < 3 and not accumulating] * 3

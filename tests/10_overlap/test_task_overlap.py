@@ -1,11 +1,14 @@
 """A reduction travels while backward goes on, and is over when backward returns."""
 
+from unittest.mock import patch
+
 import pytest
 import torch
 from by_hand import by_rank, lone_unit, shard_gradients
 
 import minitrain as mt
 from minitrain.parallel.overlap import Pipeline
+from minitrain.parallel.unit import Unit
 
 
 def backward_through_three_units(overlap, passes=1):
@@ -37,3 +40,20 @@ def test_every_gradient_is_there_when_backward_returns(on_ranks, overlap, passes
 )
 def test_the_units_that_are_finished_after_each_call_of_reduce(on_ranks, overlap, finished):
     assert on_ranks(2, backward_through_three_units, overlap)[0][0] == finished
+
+
+def test_a_reduction_is_finished_before_the_next_one_starts(on_ranks):
+    def job():
+        calls, start, finish = [], Unit.start_reduce, Unit.finish_reduce
+        with (
+            patch.object(
+                Unit, "start_reduce", lambda *a, **k: calls.append("start") or start(*a, **k)
+            ),
+            patch.object(
+                Unit, "finish_reduce", lambda *a, **k: calls.append("finish") or finish(*a, **k)
+            ),
+        ):
+            backward_through_three_units(overlap=True)
+        return calls
+
+    assert on_ranks(2, job)[0] == ["start", "finish"] * 3

@@ -8,7 +8,7 @@ import pytest
 import torch
 from by_hand import descend, descended_alone, every_model, quirks_of
 from support import Awkward, Quirks, assert_same_in_float64
-from wrapping import Gathered, Wanderer, weights_of, whole_gradients, wrap
+from wrapping import LOOKS, Gathered, Wanderer, weights_of, whole_gradients, wrap
 
 import minitrain as mt
 from minitrain.parallel.transfer import Transfer
@@ -35,13 +35,11 @@ def test_the_weights_after_two_steps_with_all_tuning_on(on_ranks, model, stage):
 def test_the_blocks_that_have_memory_through_a_second_step(on_ranks, prefetch, gathered):
     def job():
         module = Awkward(Quirks())
-        watcher, model = (
-            Gathered(module),
-            wrap(module, 3, tuning=replace(PREFETCH, prefetch=prefetch)),
-        )
+        watcher = Gathered(module)
+        model = wrap(module, 3, tuning=replace(PREFETCH, prefetch=prefetch))
         return [watcher.during_a_step(model, module.batch()) for _ in range(2)][-1]
 
-    assert on_ranks(2, job) == [gathered] * 2
+    assert on_ranks(2, job) == [gathered] * 2, LOOKS
 
 
 def test_a_prefetched_block_is_awaited_only_when_its_turn_comes(on_ranks):
@@ -74,6 +72,22 @@ def test_wrong_guesses_change_no_gradient_and_leave_nothing_gathered(on_ranks, r
     for left_gathered, ours in on_ranks(2, run, partial(wrap, stage=3, tuning=PREFETCH)):
         assert left_gathered == []
         assert_same_in_float64(ours, run(lambda module: module)[1])
+
+
+def test_at_stage_2_a_wrong_guess_keeps_its_weights_and_fresh_ones_are_not_sent(on_ranks):
+    def job():
+        module = Wanderer(Quirks())
+        watcher, model = Gathered(module), wrap(module, 2, tuning=PREFETCH)
+        model(module.batch(), [0, 1, 2]).backward()  # after which the weights are stale
+        with torch.no_grad():
+            model(module.batch(), [0, 2])
+            watcher.look()
+            kept = watcher.seen[-1]
+            with mt.measure_traffic() as traffic:
+                model(module.batch(), [0, 2])
+        return {"blocks with memory": kept, "bytes sent again": traffic.sent}
+
+    assert on_ranks(2, job) == [{"blocks with memory": [0, 1, 2], "bytes sent again": 0}] * 2
 
 
 def test_with_nested_units_no_third_one_is_fetched(on_ranks):

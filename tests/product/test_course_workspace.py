@@ -100,10 +100,12 @@ def test_a_blank_keeps_its_signature_and_docstring_and_loses_its_comments():
         cut(source, [replace(task, blanks=["A.h"])])
 
 
-def test_no_line_of_an_answer_is_in_the_text_the_notebooks_or_the_tests(enter):
-    enter("")
+@pytest.mark.parametrize("chapters", ["1-10", "1-4,6-10"])
+def test_no_line_of_an_answer_is_in_the_text_the_notebooks_or_the_tests(enter, chapters):
+    enter(f"--chapters {chapters}")
     files = files_in(".")
-    assert not [name for name in files if re.search(r"\.pyc$|tasks\.toml|train\.py|^docs", name)]
+    assert not [name for name in files if re.search(r"\.pyc$|tasks\.toml|^docs", name)]
+    assert ("chapters/06_recomputation/train.py" in files) == (chapters != "1-10")
     code = "".join(read(path) for name, path in files.items() if name.startswith("minitrain/"))
     texts = {name: read(path) for name, path in files.items() if not name.startswith("minitrain/")}
     for name in [name for name in texts if name.endswith(".ipynb")]:
