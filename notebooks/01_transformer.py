@@ -198,7 +198,7 @@ for step in range(1, STEPS + 1):
 # **Predict.** The first position sees one byte, and the last sees 32. Does the loss fall steadily
 # from one to the other? And where do the heads of the first block look?
 
-# %%
+# %% tags=["solution"]
 TEXT = "def area(self): return self.w"
 with torch.no_grad():
     losses = token_losses(gpt, validation_batch(validation, config.context)).mean(dim=0)

@@ -117,7 +117,7 @@ assert abs(totals["total in fp32"][-1] / exact - 1) < 2**-8 and totals["total in
 # single entry.
 
 
-# %% tags=["solution"]
+# %%
 class CastLinears(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, func, types, args=(), kwargs=None):
         if func is F.linear:

@@ -38,6 +38,6 @@ def assert_from_scratch(work, *also_banned):
         work()
     finally:
         sys.setprofile(before)
-    for name in called:
-        if any(banned in name for banned in STOCK + also_banned):
-            raise AssertionError(f"your code calls {name}, which is what this task rebuilds")
+    if found := [name for name in called if any(x in name for x in STOCK + also_banned)]:
+        name = min(found, key=lambda name: "._" in name or "<" in name)  # a public one, if any
+        raise AssertionError(f"your code calls {name}, which is what this task rebuilds")

@@ -65,6 +65,17 @@ def ones_layer(count=1):
     return layer
 
 
+def add_gradient_of_another_rank(monkeypatch, module, value):
+    """Have the `sum_over_gradients` of a module see one gradient more than it is given."""
+    elsewhere, add_up = nn.Parameter(torch.ones(1)), module.sum_over_gradients
+    elsewhere.grad = torch.tensor([value])
+
+    def sum_over_gradients(parameters, measure):
+        return add_up([*parameters, elsewhere], measure)
+
+    monkeypatch.setattr(module, "sum_over_gradients", sum_over_gradients)
+
+
 class Spy(TorchDispatchMode):
     """Notes the operations that reach the kernels."""
 

@@ -41,5 +41,11 @@ def test_dropout_acts_on_the_weights_and_not_on_the_result():
     assert set(map(tuple, result.view(50, 2).tolist())) == {(0, 0), (2, 2)}
 
 
+@pytest.mark.parametrize("score", [1e4, -1e12])
+def test_huge_scores_do_not_overflow_or_let_the_future_in(score):
+    query, value = torch.ones(1, 1, 2, 1), torch.tensor([1.0, 3.0]).view(1, 1, 2, 1)
+    assert causal_attention(query, score * query, value).flatten().tolist() == [1, 2]
+
+
 def test_it_is_built_from_scratch():
     assert_from_scratch(lambda: causal_attention(*torch.ones(3, 1, 1, 2, 2)), "scaled_dot_product")

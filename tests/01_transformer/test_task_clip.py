@@ -7,10 +7,11 @@ import torch
 from from_scratch import assert_from_scratch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import assert_close, small_numbers
+from support import add_gradient_of_another_rank, assert_close, small_numbers
 from torch import nn
 
 import minitrain as mt
+from minitrain import optim
 
 
 def clipped(clip, gradients, max_norm):
@@ -42,6 +43,12 @@ def test_a_lone_tensor_will_do():
     weight = nn.Parameter(torch.zeros(2))
     weight.grad = torch.tensor([3.0, 4.0])
     assert mt.clip_grad_norm_(weight, 10.0).item() == 5
+
+
+def test_the_sum_goes_through_sum_over_gradients(monkeypatch):
+    add_gradient_of_another_rank(monkeypatch, optim, 4.0)
+    norm = clipped(mt.clip_grad_norm_, [[3.0]], 1.0)["norm"].item()
+    assert norm == pytest.approx(5), "the norm, if this rank has a 3 and another has a 4"
 
 
 def test_it_is_built_from_scratch():

@@ -57,7 +57,9 @@ def test_the_model_equals_a_stack_of_stock_layers(config, seed):
 
     assert_same_in_float64(ours, stock)
     upstream = torch.randn_like(ours)
-    assert_same_in_float64(*(torch.autograd.grad(y, parameters, upstream) for y in (ours, stock)))
+    names = [f"the gradient of {name}" for name, _ in model.named_parameters()]
+    gradients = (torch.autograd.grad(y, parameters, upstream) for y in (ours, stock))
+    assert_same_in_float64(*(dict(zip(names, each, strict=True)) for each in gradients))
 
 
 @given(gpt_configs(), st.data())

@@ -53,7 +53,8 @@ def test_a_resized_storage_keeps_its_allocation():
         allocation = ledger.see(storage, new=True)
         storage.resize_(0)
         storage.resize_(10)
-    assert ledger.changes == [(allocation, 4), (allocation, -4), (allocation, 10)]
+        del storage
+    assert ledger.changes == [(allocation, change) for change in (4, -4, 10, -10)]
 
 
 def test_a_closed_ledger_notes_nothing_more():

@@ -78,9 +78,24 @@ def test_activations_are_what_forward_leaves_alive(backward):
     assert memory.most("activations") // weight.nbytes == 2
 
 
-def test_without_a_graph_there_are_no_activations():
-    model = Awkward(Quirks())
-    with mt.measure_memory() as memory, torch.no_grad():
+def test_an_input_that_forward_has_touched_is_an_activation_too():
+    weight, x = nn.Parameter(torch.ones(())), torch.ones(250)
+    with mt.measure_memory() as memory:
+        (weight * x).sum().backward()
+    assert memory.most("activations") // x.nbytes == 1, "in tensors of the input's size"
+
+
+def test_an_old_tensor_that_is_passed_by_keyword_is_not_new():
+    x, out = torch.ones(100), torch.ones(100)
+    with mt.measure_memory() as memory:
+        torch.neg(x, out=out)
+    assert memory.peak == 0
+
+
+@pytest.mark.parametrize("frozen", [False, True], ids=["under no_grad", "frozen"])
+def test_without_a_graph_there_are_no_activations(frozen):
+    model = Awkward(Quirks()).requires_grad_(not frozen)
+    with mt.measure_memory() as memory, torch.set_grad_enabled(frozen):
         loss = model(model.batch())
     assert memory.most("activations") == 0
     assert memory.timeline[-1].by_kind["temporaries"] == loss.nbytes

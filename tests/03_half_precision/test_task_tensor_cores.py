@@ -79,3 +79,10 @@ def test_attention_has_a_backward_and_takes_a_half_mask():
         mask = torch.zeros(4, 4, dtype=torch.float16)
         F.scaled_dot_product_attention(*inputs, attn_mask=mask).sum().backward()
     assert (spy.types_in("attention"), inputs.grad.dtype) == ({torch.float32}, torch.float16)
+
+
+def test_a_product_with_out_is_written_there():
+    x, out = torch.ones(2, 2, dtype=torch.float16), torch.zeros(2, 2, dtype=torch.float16)
+    with mt.emulate_tensor_cores():
+        torch.mm(x, x, out=out)
+    assert_same_bits(out, x @ x)

@@ -8,7 +8,7 @@ import torch
 from from_scratch import assert_from_scratch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import assert_close, one_weight, small_numbers
+from support import add_gradient_of_another_rank, assert_close, one_weight, small_numbers
 from torch import nn
 
 import minitrain as mt
@@ -66,11 +66,10 @@ def test_a_gradient_is_changed_in_place(dtype):
 
 
 def test_the_count_goes_through_sum_over_gradients(monkeypatch):
-    """Another rank's overflow reaches this one in no other way."""
-    monkeypatch.setattr(loss_scaler, "sum_over_gradients", lambda *_, **__: torch.tensor(1.0))
+    add_gradient_of_another_rank(monkeypatch, loss_scaler, math.inf)
     scaler = mt.LossScaler()
     unscaled(scaler, [[1.0]])
-    assert any(scaler._overflowed.values()), "it counted an overflow, and yours recorded none"
+    assert any(scaler._overflowed.values()), "another rank's overflow went unnoticed"
 
 
 def test_each_optimizer_is_unscaled_once():

@@ -5,13 +5,7 @@ import copy
 import pytest
 import torch
 from hypothesis import given
-from support import (
-    Awkward,
-    assert_same_bits,
-    half_dtypes,
-    ones_layer,
-    quirks,
-)
+from support import Awkward, assert_same_bits, half_dtypes, ones_layer, quirks
 from torch import nn
 
 import minitrain as mt
@@ -27,6 +21,14 @@ def test_each_trainable_weight_becomes_its_master_rounded(quirks, dtype):
     masters.copy_to_model()
     assert_same_bits(model.state_dict(), stock.to(dtype).state_dict())
     assert_same_bits(masters.state_dict(), exact)
+
+
+def test_a_weight_is_changed_in_place():
+    model = ones_layer()
+    masters, alias = mt.MasterWeights(model, torch.float16), model.weight.detach()
+    nn.init.zeros_(next(masters.parameters()))
+    masters.copy_to_model()
+    assert alias.item() == 0, "a view of the weight, from before the copy"
 
 
 def test_updates_too_small_for_fp16_add_up():

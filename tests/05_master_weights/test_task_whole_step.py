@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from from_scratch import assert_from_scratch
 from support import assert_same_bits
 
 import minitrain as mt
@@ -48,7 +49,8 @@ def test_clipping_sees_and_shrinks_the_true_gradient(precision):
     figures, [(clipped_norm, _)] = step_and_watch(tiny_learner(precision, clip=0.01))
     # The same fp32 gradients: only the 1e-6 in clipping's divisor and a few roundings differ.
     assert (figures["grad_norm"], clipped_norm) == pytest.approx((true_norm, 0.01), rel=1e-5)
-    assert (true_norm > 0.1, "grad_norm" in unclipped) == (True, False)
+    assert isinstance(figures["grad_norm"], float), "grad_norm is not a float"
+    assert (true_norm > 0.1, "grad_norm" in unclipped) == (True, False), "with clip=0"
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
@@ -65,3 +67,13 @@ def test_an_overflow_skips_the_step_and_lowers_the_scale():
     steps = [step_and_watch(learner) for _ in range(2)]
     outcomes = [(figures["loss_scale"], figures["skipped"], len(seen)) for figures, seen in steps]
     assert outcomes == [(2**40, True, 0), (64, False, 1)]
+
+
+def test_the_scale_grows_after_healthy_steps():
+    learner = tiny_learner("fp16")
+    learner.scaler = mt.LossScaler(init_scale=4, growth_interval=1)
+    assert [learner.step(BATCH, step)["loss_scale"] for step in (1, 2)] == [4, 8]
+
+
+def test_it_is_built_from_scratch():
+    assert_from_scratch(lambda: tiny_learner("fp16", clip=1.0).step(BATCH, 1))

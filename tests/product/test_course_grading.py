@@ -165,7 +165,7 @@ def test_only_solution_files_count_and_a_broken_one_costs_only_its_own_tasks(min
     assert outcome.status == 0 and "no sandbox" in outcome.out
     results = json.loads(Path("grades/results.json").read_text())
     scores = [(test["number"], test["score"], test["max_score"]) for test in results["tests"]]
-    assert (results["score"], scores) == (3, [("2.1", 0, 3), ("2.2", 3, 3), ("2.3", 0, 4)])
+    assert (results["score"], scores) == (3, [("2.1", 0, 2), ("2.2", 3, 3), ("2.3", 0, 5)])
     syntax, _, early_exit = outputs("grades/results.json")
     assert "SyntaxError" in syntax and "ended before the tests did" in early_exit
     assert marks()["ada"]["notes"] == "2.1 failed; 2.3 stopped"
