@@ -19,9 +19,10 @@ from minitrain.course.tree import Tree, write_tree
 from minitrain.trainer.config import UserError
 
 FRAME = re.compile(r'File ".*[\\/](minitrain[\\/][\w\\/]+\.py)", line (\d+)')
+GLOO_NOISE = re.compile(r"\[\S+\.cc:\d+\] |\. This is typically caused.*")
 MEANINGS = {
     "killed by signal 11": "That usually means a tensor was read after its memory had been freed.",
-    "Connection closed by peer": "Another rank has died, or the ranks sent different things.",
+    "Connection closed by peer": "Another rank has died or given up: a crash, or a deadlock?",
     "Timed out": "It waited for a message that never came: a deadlock?",
 }
 
@@ -117,7 +118,7 @@ def _explain(root: Path, task: Task, test: str, case: str, message: str, trace: 
 
     if message.startswith("RankError") and "\n" in message:  # a whole traceback, from one rank
         rank, last = message.split()[2], re.findall(r"(?m)^\w[\w.]*\b.*(?:\n  \S.*)*", message)[-1]
-        message = f"on rank {rank}, {last}"
+        message = f"on rank {rank}, {GLOO_NOISE.sub('', last)}"
     message += "".join(f"\n{meaning}" for sign, meaning in MEANINGS.items() if sign in message)
     claim = test.partition("::test_")[2].partition("[")[0].replace("_", " ")
     lines = [f"Test: {claim}"] * bool(claim) + [f"Case: {case}"] * bool(case)

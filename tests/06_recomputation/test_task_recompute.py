@@ -126,11 +126,11 @@ def test_retained_graphs_and_second_derivatives():
     assert_same_bits(derivatives(mt.recompute), derivatives(plain))
 
 
-@pytest.mark.parametrize("library", [torch, mt], ids=["torch", "minitrain"])
+@pytest.mark.parametrize("library", ["torch", "minitrain"])
 def test_the_second_run_has_the_autocast_of_the_first(library):
     def gradient(call):
         x = torch.tensor([[0.1, 0.2], [0.3, 0.4]], requires_grad=True)
-        with library.autocast("cpu", dtype=torch.bfloat16):
+        with (torch if library == "torch" else mt).autocast("cpu", dtype=torch.bfloat16):
             y = call(lambda x: (x @ x).sin(), x)
         return torch.autograd.grad(y.sum(), x)
 

@@ -210,7 +210,7 @@ def test_a_loop_a_deadlock_and_a_flood_cost_their_tasks_and_leave_no_process(
     }
     ada, bo, cy = (outputs(f"grades/results/{name}/results.json") for name in ("ada", "bo", "cy"))
     assert "more than 60 s" in ada[2] and "while True" in ada[2]
-    assert "Timed out" in bo[0] and "dist.recv" in bo[0]
+    assert "a deadlock?" in bo[0] and "dist.recv" in bo[0]
     assert "GB of memory" in cy[2]
     assert survivors(tmp_path / "pids") == []
     assert [
