@@ -55,10 +55,10 @@ def test_a_result_can_be_a_tuple():
 
 def test_views_and_changes_in_place_always_run():
     def fn(x):
-        return x.exp().view(1, 2).neg_() + x.sin()
+        return x.exp().neg_().view(1, 2) + x.sin()
 
     _, _, computed = run_twice(fn, aten.view, aten.neg_, aten.sin)
-    assert computed == ["exp", "view", "neg_", "add"], "what ran again"
+    assert computed == ["exp", "neg_", "view", "add"], "what ran again"
 
 
 def test_a_kept_result_does_not_hold_on_to_the_graph(no_collector):
