@@ -43,9 +43,10 @@ def output(path: str) -> None:
 def tasks(chapter: str) -> None:
     """Paste the invitation to a chapter's tasks."""
     own = [task for task in load_tasks(ROOT) if task.folder == chapter]
+    number = own[0].chapter
     cog.outl(
-        f"**Write it yourself.** `minitrain course new ../work --chapters {own[0].chapter}` makes\n"
-        "a [workspace](../../docs/tasks.md) with these parts left blank, and tests and hints:\n"
+        f"**Write it yourself.** `minitrain course new ../work-{number} --chapters {number}`\n"
+        "makes a [workspace](../../docs/tasks.md) with these parts blank, and tests and hints:\n"
     )
     for task in own:
         cog.outl(f"- {task.number} {task.title}")

@@ -59,7 +59,6 @@ def validation_batch(tokens: Tensor, context: int, limit: int = 131_072) -> Batc
     stride = max(context, targets // count)
     positions = stride * torch.arange(count)[:, None] + torch.arange(context + 1)
     windows = tokens[positions.clamp(max=targets)].long()
-    counted = (positions[:, 1:] <= targets) & (torch.arange(count * context) < limit).view(
-        count, -1
-    )
+    within_limit = torch.arange(count * context).view(count, -1) < limit
+    counted = (positions[:, 1:] <= targets) & within_limit
     return Batch(windows[:, :-1], windows[:, 1:].masked_fill(~counted, IGNORE))

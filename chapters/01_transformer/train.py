@@ -19,8 +19,7 @@ parameters = list(model.parameters())
 optimizer = mt.AdamW(decay_groups(parameters), betas=(0.9, 0.99), weight_decay=0.1)
 
 
-def train_step(step):
-    batch = training_batch(training, BATCH_SIZE, CONFIG.context, SEED, step)
+def train_step(batch, step):
     loss = 0.0
     for micro_batch in batch.split(MICRO_BATCH):
         share = loss_share(model, micro_batch, batch.tokens)
@@ -36,7 +35,8 @@ def train_step(step):
 
 
 for step in range(1, STEPS + 1):
-    loss = train_step(step)
+    batch = training_batch(training, BATCH_SIZE, CONFIG.context, SEED, step)
+    loss = train_step(batch, step)
     if step == 1 or step % 50 == 0:
         print(f"step {step:3}  loss {loss:.3f}")
 

@@ -20,8 +20,7 @@ optimizer = mt.AdamW(decay_groups(parameters), betas=(0.9, 0.99), weight_decay=0
 scaler = mt.LossScaler()
 
 
-def train_step(step):
-    batch = training_batch(training, BATCH_SIZE, CONFIG.context, SEED, step)
+def train_step(batch, step):
     loss = 0.0
     for micro_batch in batch.split(MICRO_BATCH):
         with mt.emulate_tensor_cores():
@@ -40,16 +39,18 @@ def train_step(step):
     return loss
 
 
-def measured_step(step):
+def measured_step(batch, step):
     with mt.measure_memory(model, optimizer) as memory:
-        loss = train_step(step)
+        loss = train_step(batch, step)
     for kind, size in memory.at_peak.by_kind.items():
         print(f"{kind:>16} {size / 1e6:5.1f} MB at the peak")
     return loss
 
 
 for step in range(1, STEPS + 1):
-    loss = measured_step(step) if step == 2 else train_step(step)  # step 1 has no moments yet
+    batch = training_batch(training, BATCH_SIZE, CONFIG.context, SEED, step)
+    # Step 1 has no moments yet, so we measure step 2.
+    loss = measured_step(batch, step) if step == 2 else train_step(batch, step)
     if step == 1 or step % 50 == 0:
         print(f"step {step:3}  loss {loss:.3f}  scale {scaler.get_scale():.0f}")
 

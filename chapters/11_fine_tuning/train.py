@@ -39,8 +39,7 @@ optimizer = mt.AdamW(decay_groups(parameters), betas=(0.9, 0.99), weight_decay=0
 scaler = mt.LossScaler(init_scale=1024)  # so short a run has no steps to spend on finding it
 
 
-def train_step(step):
-    batch = training_batch(training, BATCH_SIZE, CONTEXT, SEED, step)
+def train_step(batch, step):
     loss = torch.zeros(())
     for micro_batch in batch.split(MICRO_BATCH)[dist.get_rank() :: dist.get_world_size()]:
         with mt.emulate_tensor_cores():
@@ -67,5 +66,6 @@ def validate():
 
 validate()
 for step in range(1, STEPS + 1):
-    print(f"step {step}  loss {train_step(step):.3f}  scale {scaler.get_scale():.0f}")
+    batch = training_batch(training, BATCH_SIZE, CONTEXT, SEED, step)
+    print(f"step {step}  loss {train_step(batch, step):.3f}  scale {scaler.get_scale():.0f}")
 validate()

@@ -19,25 +19,28 @@ training, validation = split_tokens(encode(standard_library()))
 learner = Learner(CONFIG)
 
 
+def batch_of(step):
+    return training_batch(training, CONFIG.batch_size, CONFIG.context, CONFIG.seed, step)
+
+
 def train(steps):
     """Return the seconds that they took."""
     started = time.perf_counter()
     for step in steps:
-        batch = training_batch(training, CONFIG.batch_size, CONFIG.context, CONFIG.seed, step)
-        learner.step(batch, step)
+        learner.step(batch_of(step), step)
     return time.perf_counter() - started
 
 
 train([1])
+batch = batch_of(2)  # outside the meter, which would count the whole text that it is cut from
 with mt.measure_memory(learner.optimizer) as memory:
-    train([2])
+    learner.step(batch, 2)
 print(f"measured: {memory.at_peak.total / 1e6:.1f} MB at the peak")
 
 flops_a_step, rest = plan.flops / CONFIG.steps, range(3 + TRIAL, CONFIG.steps + 1)
 speed = TRIAL * flops_a_step / train(range(3, 3 + TRIAL))
-print(
-    f"at {speed / 1e9:.0f} GFLOP/s, the rest should take {len(rest) * flops_a_step / speed:.0f} s"
-)
+seconds = len(rest) * flops_a_step / speed
+print(f"at {speed / 1e9:.0f} GFLOP/s, the rest should take {seconds:.0f} s")
 print(f"it took {train(rest):.0f} s")
 
 held_out = validation_batch(validation, CONFIG.context, limit=16_384)

@@ -43,7 +43,9 @@ class Settings:
         if self.jobs < 1:
             raise UserError(f"--jobs is {self.jobs}: use 1 or more")
         if not (find_spec("pytest") and find_spec("hypothesis")):
-            raise UserError("this needs pytest and Hypothesis: run `pip install -e '.[course]'`")
+            raise UserError(
+                "the tests need more: run `pip install pytest pytest-timeout hypothesis`"
+            )
 
 
 @dataclass(frozen=True)

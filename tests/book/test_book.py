@@ -48,6 +48,9 @@ def test_the_training_script_learns(chapter):
     *before, after = map(float, re.findall(r"validation loss (\S+)", output))
     # Byte frequencies alone give 3.1, so below 2.6 a new model has learned to use its context.
     assert after < (before[0] - 0.1 if before else 2.6)
+    if chapter == "12_cost":
+        planned, measured = map(float, re.findall(r"(\S+) MB at the peak", output))
+        assert measured == pytest.approx(planned, rel=0.1)  # as docs/planning.md promises
 
 
 @pytest.mark.parametrize(
