@@ -41,7 +41,11 @@ def hint(which: str | None = None) -> None:
 
 
 def grade(
-    path: Path, out: Path = GRADES, chapters: str | None = None, single: bool = False, **flags: Any
+    path: Path,
+    out: Path = GRADES,
+    chapters: str | None = None,
+    single: bool | None = None,
+    **flags: Any,
 ) -> None:
     grading.grade(find_clone(), path, out, chapters, single, Settings(**flags))
 

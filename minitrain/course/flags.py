@@ -47,7 +47,10 @@ def add_course_commands(subparsers: Any) -> None:
     )
     grade.add_flag("chapters", "those of the workspaces", **SHARED["chapters"][1])
     grade.add_flag("out", commands.GRADES, type=Path, metavar="DIR", help="a new folder")
-    grade.add_argument("--single", action="store_true", help="PATH is one submission, in any form")
+    form = grade.add_mutually_exclusive_group()
+    either = {"dest": "single", "action": "store_const"}
+    form.add_argument("--single", const=True, help="PATH is one submission", **either)
+    form.add_argument("--batch", const=False, help="PATH is a folder of them", **either)
 
     package = add(
         commands.package, "build Gradescope's autograder", "chapters", "seed", "time_limit"

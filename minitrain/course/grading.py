@@ -11,8 +11,9 @@ from typing import Any
 from minitrain.commands import printable
 from minitrain.course.catalogue import Task, chapter_list, load_tasks, of_chapters
 from minitrain.course.processes import in_parallel
+from minitrain.course.roster import list_submissions
 from minitrain.course.runner import Outcome, Settings, run_in_copy
-from minitrain.course.submissions import Submission, list_submissions, read_submission
+from minitrain.course.submissions import Submission, read_submission
 from minitrain.course.tree import Tree, reference_tree, with_blanks
 from minitrain.trainer.config import UserError
 from minitrain.trainer.files import write_text
@@ -24,45 +25,76 @@ NO_SANDBOX = "This runs students' code with your rights. It is no sandbox."
 
 
 def grade(
-    clone: Path, path: Path, out: Path, chapters: str | None, single: bool, settings: Settings
+    clone: Path,
+    path: Path,
+    out: Path,
+    chapters: str | None,
+    single: bool | None,
+    settings: Settings,
 ) -> None:
     every_task = load_tasks(clone)
     tasks = of_chapters(every_task, chapters)
     if not is_vacant(out):
         raise UserError(f"{out} is in use, and would be overwritten: name a new --out")
     reference = reference_tree(clone, tasks)
-    handed_out = with_blanks(reference, tasks)
-    blanks = {task.file: handed_out[task.file] for task in tasks}
-    paths = list_submissions(path, {task.file for task in every_task}, single)
-    submissions = [read_submission(name, where, blanks) for name, where in paths.items()]
+    roster = list_submissions(path, {task.file for task in every_task}, single)
+    submissions = _read_all(roster, tasks, reference)
+    if single is None and len(submissions) == 1 and submissions[0].looks_like_a_class:
+        raise UserError(
+            f"{path} seems to hold several people's work as one submission: unzip it, and name "
+            "the folder that they are in with --batch, or else pass --single"
+        )
     if chapters is None:
-        tasks = of_chapters(tasks, _agreed_chapters(submissions))
+        tasks = _agreed_tasks(submissions, tasks)
+        submissions = _read_all(roster, tasks, reference)  # the blanks depend on the tasks
 
-    print(
-        f"{NO_SANDBOX}\nGrading chapters {chapter_list(tasks)}, seed {settings.seed}.", flush=True
-    )
+    count = f"{len(roster)} submission{'s' * (len(roster) != 1)}"
+    print(f"{NO_SANDBOX}\nGrading {count} on chapters {chapter_list(tasks)}, seed {settings.seed}.")
     rows: list[list[Any]] = [["name", "score", "max_score", *(t.label for t in tasks), "notes"]]
     work = [partial(_outcome, reference, s, task, settings) for s in submissions for task in tasks]
+    alone = list(roster.values()) == [[path.resolve()]]
     with in_parallel(work, settings.jobs) as outcomes:
         for submission in submissions:
             marks = [(task, next(outcomes)) for task in tasks]
-            results = gradescope_results(marks)
-            folder = out if paths[submission.name] == path else out / "results" / submission.name
+            remarks = _remarks(submission, tasks, reference)
+            folder = out if alone else out / "results" / submission.name
             folder.mkdir(parents=True, exist_ok=True)
+            results = gradescope_results(marks, remarks)
             write_text(folder / "results.json", json.dumps(results, indent=2) + "\n")
-            rows.append(_row(submission.name, marks))
+            rows.append(_row(submission.name, marks, remarks))
             write_text(out / "grades.csv", _csv(rows))  # each time, in case of an interruption
-            score, most = rows[-1][1:3]
-            print(f"{score:5g} of {most:g}  {printable(_encodable(submission.name))}", flush=True)
+            lines = [f"{rows[-1][1]:5g} of {rows[-1][2]:g}  {submission.name}", *remarks]
+            print(printable(_encodable("\n        ".join(lines))), flush=True)
     print(f"The marks are in {out / 'grades.csv'}")
 
 
-def _agreed_chapters(submissions: Sequence[Submission]) -> str | None:
+def _read_all(
+    roster: dict[str, list[Path]], tasks: list[Task], reference: Tree
+) -> list[Submission]:
+    handed_out = with_blanks(reference, tasks)
+    return [
+        read_submission(name, paths, tasks, reference, handed_out) for name, paths in roster.items()
+    ]
+
+
+def _agreed_tasks(submissions: Sequence[Submission], tasks: list[Task]) -> list[Task]:
     """Students can edit what their workspaces say, so it is believed only if all say the same."""
-    claims = {submission.chapters for submission in submissions} - {None}
+    claims = {frozenset(names) for each in submissions for names in each.workspaces.values()}
     if len(claims) > 1:
         raise UserError("the workspaces are for different chapters: choose with --chapters")
-    return claims.pop() if claims else None
+    return [task for task in tasks for names in claims if task.name in names] or tasks
+
+
+def _remarks(submission: Submission, tasks: Sequence[Task], reference: Tree) -> list[str]:
+    """Say what an instructor would want to look into."""
+    remarks = [*submission.problems.values(), *submission.doubts.values()]
+    if same := [f for f, code in submission.files.items() if code.split() == reference[f].split()]:
+        remarks.append(f"The same as the reference: {', '.join(same)}.")
+    were_set = set[str]().union(*submission.workspaces.values())
+    unset = [t.label for t in tasks if t.name not in were_set and t.file in submission.files]
+    if were_set and unset:
+        remarks.append(f"Its workspace did not set {', '.join(unset)}.")
+    return remarks
 
 
 def _outcome(reference: Tree, submission: Submission, task: Task, settings: Settings) -> Outcome:
@@ -72,7 +104,7 @@ def _outcome(reference: Tree, submission: Submission, task: Task, settings: Sett
     return run_in_copy(reference | {task.file: submission.files[task.file]}, task, settings)
 
 
-def gradescope_results(marks: Marks) -> dict[str, Any]:
+def gradescope_results(marks: Marks, remarks: list[str]) -> dict[str, Any]:
     tests = [
         {
             "name": f"{task.name}: {task.title}",
@@ -84,15 +116,20 @@ def gradescope_results(marks: Marks) -> dict[str, Any]:
         }
         for task, outcome in marks
     ]
-    return {"score": sum(task.points for task, outcome in marks if outcome.passed), "tests": tests}
+    score = sum(task.points for task, outcome in marks if outcome.passed)
+    return {"score": score, "output": _encodable("\n".join(remarks)), "tests": tests}
 
 
-def _row(name: str, marks: Marks) -> list[Any]:
+def _row(name: str, marks: Marks, remarks: list[str]) -> list[Any]:
     scores = [task.points * outcome.passed for task, outcome in marks]
-    notes = "; ".join(f"{task.number} {o.status}" for task, o in marks if not o.passed)
-    # A spreadsheet would run a name such as "=1+1" as a formula, in quotes or not.
-    text = f"'{name}" if name.lstrip().startswith(("=", "+", "-", "@")) else name
-    return [_encodable(text), sum(scores), sum(task.points for task, _ in marks), *scores, notes]
+    notes = [f"{task.number} {outcome.status}" for task, outcome in marks if not outcome.passed]
+    most = sum(task.points for task, _ in marks)
+    return [_as_text(name), sum(scores), most, *scores, _as_text("; ".join(notes + remarks))]
+
+
+def _as_text(cell: str) -> str:
+    """A spreadsheet would run "=1+1" as a formula, in quotes or not."""
+    return _encodable(f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell)
 
 
 def _csv(rows: list[list[Any]]) -> str:

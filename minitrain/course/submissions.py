@@ -1,30 +1,17 @@
-"""Finding the solution files in whatever a student has handed in.
+"""Choosing the solution files among whatever a student has handed in."""
 
-Nothing is unpacked. Only the wanted files are read, into memory, so no name in a zip can write
-anywhere and no archive can fill the disk.
-"""
-
-import io
+import codecs
 import json
-import os
-import re
-import zipfile
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path, PurePosixPath
-from typing import IO
 
+from minitrain.course.catalogue import Task
+from minitrain.course.packing import Found, read_packed
+from minitrain.course.roster import plain_name, student_in
+from minitrain.course.tree import Tree
 from minitrain.course.workspace import MANIFEST
-from minitrain.trainer.config import UserError
-
-LARGEST_FILE, LARGEST_INNER_ZIP = 10**6, 200 * 10**6  # bytes
-DEEPEST_ZIP = 3
-JUNK = {"__MACOSX", "__pycache__", "site-packages", "venv", "build", "Thumbs.db", "desktop.ini"}
-COPY_NUMBER = re.compile(r"( ?\(\d+\)|-\d+)(?=\.py$)")  # as a browser or a course site adds it
-
-Entry = tuple[PurePosixPath, Callable[[], IO[bytes]]]
 
 
 @dataclass
@@ -32,53 +19,57 @@ class Submission:
     name: str
     files: dict[str, bytes] = field(default_factory=dict)  # by their path in the package
     problems: dict[str, str] = field(default_factory=dict)  # why each of the others is missing
-    chapters: str | None = None  # those of the workspace that it came from, if it says
+    doubts: dict[str, str] = field(default_factory=dict)  # about the choice of a file
+    workspaces: dict[PurePosixPath, set[str]] = field(default_factory=dict)  # and their tasks
+    looks_like_a_class: bool = False
 
 
-def list_submissions(path: Path, wanted: Collection[str], single: bool) -> dict[str, Path]:
-    """`path` is one submission if it has the look of one, and otherwise a folder of them."""
-    if not path.exists():
-        raise UserError(f"{path} does not exist: name a submission, or a folder of them")
-    children = [] if path.is_file() else sorted(p for p in path.iterdir() if not _is_junk(p.name))
-    signs = {MANIFEST, *(part for file in wanted for part in file.split("/"))}
-    if single or path.is_file() or any(_plain_name(child.name) in signs for child in children):
-        return {_name_of(path.resolve()): path}
-    if not children:
-        raise UserError(f"{path} is empty: name a submission, or a folder of them")
-    names = [_name_of(child).casefold() for child in children]
-    return {
-        _name_of(child) if names.count(name) == 1 else child.name: child
-        for child, name in zip(children, names, strict=True)
-    }
+def read_submission(
+    name: str, paths: Sequence[Path], tasks: Sequence[Task], reference: Tree, handed_out: Tree
+) -> Submission:
+    """Find the student's version of each task's file."""
+    files = dict.fromkeys(task.file for task in tasks)
+    names = {MANIFEST, *(PurePosixPath(file).name for file in files)}
+    found, unreadable = read_packed(paths, lambda name: plain_name(name) in names)
+    submission = Submission(name, workspaces=_workspaces(found))
+    students = {student_in(part) for place in found for part in place.parts} - {None}
+    submission.looks_like_a_class = len(students) > 1 or len(submission.workspaces) > 1
 
-
-def read_submission(name: str, path: Path, blanks: dict[str, bytes]) -> Submission:
-    """Find the student's version of each file in `blanks`, which has them as handed out."""
-    submission, unreadable = Submission(name), list[str]()
-    names = {MANIFEST, *(PurePosixPath(file).name for file in blanks)}
-    found: dict[PurePosixPath, bytes] = {}
-    for place, opener in _open_zips(_on_disk(path), unreadable):
-        if _plain_name(place.name) in names:
-            with _noting(place, unreadable):
-                found[place] = _read(opener, LARGEST_FILE)
-
-    for place in [place for place in found if place.name == MANIFEST]:
-        with suppress(ValueError, KeyError, TypeError):
-            submission.chapters = str(json.loads(found[place])["chapters"])
-    for file, blank in blanks.items():
-        best = _likeliest(PurePosixPath(file), blank, found)
+    for file in files:
+        copies = [place for place in found if plain_name(place.name) == PurePosixPath(file).name]
+        own = {task.name for task in tasks if task.file == file}
+        # Last week's workspace has the reference's answers to this week's tasks.
+        eligible = [place for place in copies if not _is_for_other_tasks(place, own, submission)]
+        eligible = eligible or [p for p in copies if found[p].split() != reference[file].split()]
+        best = _likeliest(PurePosixPath(file), handed_out[file], eligible, found)
         if len({found[place] for place in best}) == 1:
-            submission.files[file] = found[best[0]]
+            submission.files[file] = _as_utf8(found[best[0]])
+            if others := [place for place in eligible if found[place] != found[best[0]]]:
+                submission.doubts[file] = f"Graded {best[0]}, and not {_some(others)}."
         elif best:
-            places = ", ".join(map(str, best[:4]))
-            submission.problems[file] = f"There are different versions of {file}: {places}."
+            submission.problems[file] = f"There are different versions of {file}: {_some(best)}."
+        elif copies:
+            submission.problems[file] = f"{copies[0]} is from a workspace for other tasks."
         else:
             submission.problems[file] = " ".join([f"{file} was not found.", *unreadable[:3]])
     return submission
 
 
+def _workspaces(found: Found) -> dict[PurePosixPath, set[str]]:
+    workspaces = {}
+    for place in (place for place in found if place.name == MANIFEST):
+        with suppress(ValueError, KeyError, TypeError):
+            workspaces[place.parent] = {task["name"] for task in json.loads(found[place])["tasks"]}
+    return workspaces
+
+
+def _is_for_other_tasks(place: PurePosixPath, tasks: set[str], submission: Submission) -> bool:
+    root = next((folder for folder in place.parents if folder in submission.workspaces), None)
+    return root is not None and tasks.isdisjoint(submission.workspaces[root])
+
+
 def _likeliest(
-    file: PurePosixPath, blank: bytes, found: dict[PurePosixPath, bytes]
+    file: PurePosixPath, blank: bytes, copies: list[PurePosixPath], found: Found
 ) -> list[PurePosixPath]:
     """Prefer a copy that was worked on, then one at the right path, then one near the top."""
 
@@ -86,66 +77,16 @@ def _likeliest(
         shared = sum(place.parts[-n:] == file.parts[-n:] for n in range(1, len(file.parts) + 1))
         return found[place].split() != blank.split(), shared, -len(place.parts)
 
-    candidates = [place for place in found if _plain_name(place.name) == file.name]
-    best = max(map(merit, candidates), default=None)
-    return [place for place in candidates if merit(place) == best]
+    best = max(map(merit, copies), default=None)
+    return [place for place in copies if merit(place) == best]
 
 
-def _on_disk(path: Path) -> Iterator[Entry]:
-    """A link inside a submission is not followed: it could lead to the reference."""
-    if path.is_file():
-        yield PurePosixPath(path.name), partial(io.FileIO, path)
-    for folder, subfolders, names in os.walk(path):
-        subfolders[:] = sorted(name for name in subfolders if not _is_junk(name))
-        for file in (Path(folder, name) for name in sorted(names) if not _is_junk(name)):
-            if file.is_file() and not file.is_symlink():
-                yield PurePosixPath(file.relative_to(path).as_posix()), partial(io.FileIO, file)
-
-
-def _open_zips(entries: Iterator[Entry], unreadable: list[str], depth: int = 0) -> Iterator[Entry]:
-    for place, opener in entries:
-        suffix = place.suffix.lower()
-        if suffix in (".rar", ".7z", ".gz", ".tgz", ".tar"):
-            unreadable.append(f"{place} is not a zip.")
-        elif suffix != ".zip" or depth == DEEPEST_ZIP:
-            yield place, opener
-        else:
-            with _noting(place, unreadable):
-                stream = io.BytesIO(_read(opener, LARGEST_INNER_ZIP)) if depth else opener()
-                with stream, zipfile.ZipFile(stream) as archive:
-                    yield from _open_zips(_in_zip(place, archive), unreadable, depth + 1)
-
-
-def _in_zip(place: PurePosixPath, archive: zipfile.ZipFile) -> Iterator[Entry]:
-    for member in archive.infolist():
-        parts = member.filename.replace("\\", "/").split("/")  # as some Windows tools write them
-        if parts[-1] and not any(_is_junk(part) for part in parts if part != "."):
-            yield place.joinpath(*parts), partial(archive.open, member)
-
-
-@contextmanager
-def _noting(place: PurePosixPath, unreadable: list[str]) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # each kind of damage, compression and password has its own
-        unreadable.append(f"{place} cannot be read: {error}.")
-
-
-def _read(opener: Callable[[], IO[bytes]], limit: int) -> bytes:
-    with opener() as stream:
-        content = stream.read(limit + 1)
-    if len(content) > limit:
-        raise ValueError(f"it has more than {limit:,} bytes")
+def _as_utf8(content: bytes) -> bytes:
+    """PowerShell's `>` writes UTF-16, which Python cannot import."""
+    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return content.decode("utf-16", errors="replace").encode()
     return content
 
 
-def _is_junk(name: str) -> bool:
-    return name in JUNK or name.startswith(".")
-
-
-def _plain_name(name: str) -> str:
-    return COPY_NUMBER.sub("", name.lower())
-
-
-def _name_of(path: Path) -> str:
-    return path.stem if path.suffix.lower() == ".zip" else path.name
+def _some(places: list[PurePosixPath]) -> str:
+    return ", ".join(map(str, places[:4]))

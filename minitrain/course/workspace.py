@@ -9,7 +9,7 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
-from minitrain.course.catalogue import Bug, Task, chapter_list
+from minitrain.course.catalogue import Bug, Task
 from minitrain.course.cutting import plant
 from minitrain.course.handout import reading_for
 from minitrain.course.tree import reference_tree, source_of, template, with_blanks, write_tree
@@ -80,7 +80,6 @@ def create(
 
     manifest = {
         "format": FORMAT,
-        "chapters": chapter_list(tasks),
         "tasks": [
             asdict(replace(task, helpers=[], bugs=[], hints=_rot13(task.hints))) for task in tasks
         ],
@@ -101,8 +100,7 @@ def _describe(tasks: Sequence[Task]) -> str:
         if task.position == 1:
             sections.append(
                 f"## Chapter {task.chapter}\n\nRead [the text](chapters/{task.folder}/README.md) "
-                f"and [the notebook](notebooks/{task.folder}.ipynb) first. Its outputs are "
-                "saved, since cells that need your code cannot run yet."
+                f"and [the notebook](notebooks/{task.folder}.ipynb) first."
             )
         names = ", ".join(f"`{name}`" for name in task.blanks)
         points = f"{task.points:g} point{'s' * (task.points != 1)}"

@@ -72,3 +72,11 @@ def test_a_repeated_call_is_refused(calls):
 def test_a_bad_setting_is_named(name, value):
     with pytest.raises(ValueError, match=name.removeprefix("init_")):
         mt.LossScaler(**{name: value})
+
+
+def test_backward_after_unscaling_is_refused():
+    scaler, (weight, optimizer) = mt.LossScaler(), one_weight()
+    scaler.scale(weight).backward()
+    scaler.unscale_(optimizer)
+    with pytest.raises(RuntimeError, match="after the last backward"):
+        scaler.scale(weight).backward()

@@ -58,7 +58,7 @@ def test_the_scale_does_not_grow_to_infinity():
 def test_two_optimizers_skip_separately_and_the_scale_backs_off_once(gradients):
     scaler, pairs = mt.LossScaler(init_scale=4), [one_weight(), one_weight()]
     for factor, (weight, optimizer) in zip(gradients, pairs, strict=True):
-        scaler.scale(factor * weight).backward()
+        weight.grad = torch.tensor(4 * factor)
         scaler.step(optimizer)
     scaler.update()
     assert [weight.item() for weight, _ in pairs] == [-2 if g == 3 else 1 for g in gradients]

@@ -16,10 +16,13 @@ import psutil
 import pytest
 from support import ROOT
 
-from minitrain.course.submissions import list_submissions, read_submission
+from minitrain.course.catalogue import load_tasks
+from minitrain.course.roster import list_submissions
+from minitrain.course.submissions import read_submission
 
 FILE = "minitrain/precision/loss_scaler.py"
-BLANK, SOLVED = b"blank\n", b"solved\n"
+BLANK, SOLVED, REFERENCE = b"blank\n", b"solved\n", b"reference\n"
+TASKS = [task for task in load_tasks(ROOT) if task.file == FILE]
 FORMULAS, LEDGER, METER = (f"minitrain/measure/{n}.py" for n in ("formulas", "ledger", "memory"))
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs signals, links or bash")
@@ -40,6 +43,15 @@ def write(folder, files):
     return Path(folder)
 
 
+def read(path):
+    return read_submission("ada", [path], TASKS, {FILE: REFERENCE}, {FILE: BLANK})
+
+
+def workspace_for(task, folder, content):
+    manifest = json.dumps({"tasks": [{"name": task}]}).encode()
+    return {f"{folder}/course.json": manifest, f"{folder}/{FILE}": content}
+
+
 def reference(file, appended=""):
     return {file: (ROOT / file).read_bytes() + appended.encode()}
 
@@ -58,6 +70,11 @@ PACKINGS = {
     "inside two folders": {f"hw 1/final/{FILE}": SOLVED},
     "the file alone": {"loss_scaler.py": SOLVED},
     "renamed by a browser": {"Loss_Scaler (2).py": SOLVED},
+    "renamed by Canvas": {"ada_LATE_102_9002_loss_scaler-1.py": SOLVED},
+    "in a copy beside the blank": {FILE: BLANK, FILE.replace(".py", " - Copy.py"): SOLVED},
+    "saved as UTF-16": {FILE: SOLVED.decode().encode("utf-16")},
+    "with last week's": workspace_for("gpt", "a", REFERENCE) | workspace_for("skip", "b", SOLVED),
+    "put into last week's": workspace_for("gpt", "a", SOLVED),
     "from a Mac": {f"hw/{FILE}": SOLVED, "__MACOSX/hw/loss_scaler.py": b"?", ".DS_Store": b"?"},
     "with an environment": {
         f"env/lib/site-packages/{FILE}": b"installed",
@@ -77,13 +94,13 @@ PACKINGS = {
 def test_the_solution_is_found(packing, as_zip):
     files = PACKINGS[packing]
     path = write(".", {"ada.zip": zipped(files)}) / "ada.zip" if as_zip else write("ada", files)
-    assert read_submission("ada", path, {FILE: BLANK}).files == {FILE: SOLVED}
+    assert read(path).files == {FILE: SOLVED}
 
 
 def test_a_zip_with_backslashes_is_read_and_one_that_climbs_out_writes_nothing():
     files = {FILE.replace("/", "\\"): SOLVED, "../loss_scaler.py": b"?", "/tmp/x.py": b"?"}
     path = write("in", {"ada.zip": zipped(files)}) / "ada.zip"
-    assert read_submission("ada", path, {FILE: BLANK}).files == {FILE: SOLVED}
+    assert read(path).files == {FILE: SOLVED}
     assert sorted(p.name for p in Path().rglob("*")) == ["ada.zip", "in", "text.txt"]
 
 
@@ -94,12 +111,13 @@ def test_a_zip_with_backslashes_is_read_and_one_that_climbs_out_writes_nothing()
         ({"hw.zip": b"not a zip"}, "hw.zip cannot be read"),
         ({"hw.rar": b"Rar!"}, "hw.rar is not a zip"),
         ({"hw.zip": zipped({FILE: bytes(10**7)})}, "more than 1,000,000 bytes"),
-        ({f"v1/{FILE}": b"one", f"v2/{FILE}": b"two"}, f"different versions of {FILE}: v1/"),
+        ({f"v1/{FILE}": b"one", f"v2/{FILE}": b"two"}, f"versions of {FILE}: ada/v1/"),
+        (workspace_for("gpt", "week1", REFERENCE), "from a workspace for other tasks"),
     ],
-    ids=["nothing", "damaged", "another format", "huge", "ambiguous"],
+    ids=["nothing", "damaged", "another format", "huge", "ambiguous", "last week's"],
 )
 def test_what_cannot_be_graded_is_explained(files, phrase):
-    submission = read_submission("ada", write("ada", files), {FILE: BLANK})
+    submission = read(write("ada", files))
     assert submission.files == {} and phrase in submission.problems[FILE]
 
 
@@ -108,7 +126,7 @@ def test_a_link_to_the_reference_is_not_followed():
     Path("ada").mkdir()
     Path("ada/loss_scaler.py").symlink_to(ROOT / FILE)
     Path("ada/minitrain").symlink_to(ROOT / "minitrain")
-    assert read_submission("ada", Path("ada"), {FILE: BLANK}).files == {}
+    assert read(Path("ada")).files == {}
 
 
 @pytest.mark.parametrize(
@@ -119,11 +137,45 @@ def test_a_link_to_the_reference_is_not_followed():
         (["precision/loss_scaler.py"], ["in"]),
         ([f"ada/{FILE}", "bo.zip", "cy.pdf", ".DS_Store", "__MACOSX/x"], ["ada", "bo", "cy.pdf"]),
         ([f"ada/{FILE}", "ada.zip", "j.doe.zip"], ["ada", "ada.zip", "j.doe"]),
+        (["a_1_101_loss_scaler.py", "a_1_102_x.pdf", "b_LATE_2_103_hw.zip"], ["a_1", "b_2"]),
+        ([f"A King_7_assignsubmission_{kind}/x" for kind in ("file", "onlinetext")], ["A King_7"]),
+        (["hw_1_101_ada.zip", "hw_1_102_bo.zip"], ["hw_1_101_ada.zip", "hw_1_102_bo.zip"]),
     ],
 )
 def test_one_submission_is_told_from_a_folder_of_them(files, names):
     folder = write("in", dict.fromkeys(files, b""))
-    assert list(list_submissions(folder, [FILE], single=False)) == names
+    assert list(list_submissions(folder, [FILE])) == names
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"a_1_101_loss_scaler.py": SOLVED, "b_2_102_loss_scaler.py": BLANK},
+        workspace_for("skip", "ada", SOLVED) | workspace_for("skip", "bo", BLANK),
+    ],
+    ids=["from a course site", "workspaces"],
+)
+def test_a_whole_class_in_one_zip_is_not_taken_for_one_student(minitrain, files):
+    write(".", {"class.zip": zipped(files)})
+    outcome = minitrain("course grade class.zip --chapters 4")
+    assert (outcome.status, "unzip" in outcome.err, Path("grades").exists()) == (2, True, False)
+
+
+def test_a_stray_file_makes_a_class_one_submission_unless_it_is_said_to_be_a_batch(minitrain):
+    write("in", {"ada/essay.pdf": b"", "bo/essay.pdf": b"", "loss_scaler.py": b""})
+    assert "1 submission on" in minitrain("course grade in --chapters 2 --out one").out
+    assert "3 submissions on" in minitrain("course grade in --chapters 2 --batch").out
+
+
+def test_the_notes_say_what_an_instructor_should_look_into(minitrain):
+    files = reference(FORMULAS) | {"old/formulas.py": b"older", "hw.rar": b""}
+    write("ada", files | {"course.json": json.dumps({"tasks": [{"name": "ledger"}]}).encode()})
+    write("in/bo", files)
+    minitrain("course grade in --chapters 2")
+    notes = marks()["bo"]["notes"]
+    for phrase in ("bo/hw.rar is not a zip", "not bo/old/formulas.py", "same as the reference"):
+        assert phrase in notes
+    assert "did not set 2.1 block_bytes" in minitrain("course grade ada --chapters 2 --out x").out
 
 
 @posix_only
@@ -150,7 +202,7 @@ def test_the_chapters_are_those_of_the_workspaces_if_they_agree(minitrain):
     minitrain("course new in/ada --chapters 2")
     for file in (FORMULAS, LEDGER, METER):
         Path("in/ada", file).unlink()
-    assert "chapters 2," in minitrain("course grade in").out
+    assert "1 submission on chapters 2," in minitrain("course grade in").out
     minitrain("course new in/bo --chapters 3")
     assert "choose with --chapters" in minitrain("course grade in --out again").err
 
@@ -168,7 +220,7 @@ def test_only_solution_files_count_and_a_broken_one_costs_only_its_own_tasks(min
     assert (results["score"], scores) == (3, [("2.1", 0, 2), ("2.2", 3, 3), ("2.3", 0, 5)])
     syntax, _, early_exit = outputs("grades/results.json")
     assert "SyntaxError" in syntax and "ended before the tests did" in early_exit
-    assert marks()["ada"]["notes"] == "2.1 failed; 2.3 stopped"
+    assert marks()["ada"]["notes"].startswith("2.1 failed; 2.3 stopped;")
 
 
 def leaving_a_process(note):

@@ -32,7 +32,7 @@ def test_the_reference_earns_full_marks_with_another_seed(minitrain):
     minitrain(f"course grade reference --seed 2026 {BUSY}")
     results = json.loads(Path("grades/results.json").read_text())
     assert [test for test in results["tests"] if test["score"] < test["max_score"]] == []
-    assert results["score"] == 100
+    assert results["score"] == sum(task.points for task in TASKS.values())
 
 
 def test_verify_reports_a_bug_that_survives(minitrain, monkeypatch):

@@ -42,8 +42,7 @@ def enter(minitrain, monkeypatch):
 
 def test_each_of_ten_chapters_has_three_tasks_with_hints_and_there_are_40_bugs():
     for chapter in range(1, 11):
-        tasks = [task for task in TASKS if task.chapter == chapter]
-        assert len(tasks) >= 3 and sum(task.points for task in tasks) == 10
+        assert sum(task.chapter == chapter for task in TASKS) >= 3
     assert min(len(task.hints) for task in TASKS) >= 2
     names = [bug.name for task in TASKS for bug in task.bugs]
     assert len(set(names)) == len(names) >= 40

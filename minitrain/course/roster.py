@@ -1,0 +1,63 @@
+"""Telling from names alone who handed in what."""
+
+import re
+from collections import defaultdict
+from collections.abc import Collection
+from pathlib import Path
+
+from minitrain.course.packing import is_junk
+from minitrain.course.workspace import MANIFEST
+from minitrain.trainer.config import UserError
+
+# What a course site puts before an upload's name: Canvas's "ada_LATE_102_9002_", and Moodle's
+# "Ada King_102_assignsubmission_file_".
+SITE_PREFIX = re.compile(r"(.+?)(?:_LATE)?(_\d+)_(?:\d{3,}_|assignsubmission_[a-z]+_?)")
+COPY_MARK = re.compile(r"( ?\(\d+\)|-\d+|( -)? copy( \d+)?)+(?=\.py$)")
+
+
+def list_submissions(
+    path: Path, wanted: Collection[str], single: bool | None = None
+) -> dict[str, list[Path]]:
+    """`path` is one submission or a folder of them. Unless `single` says which, go by its look."""
+    if not path.exists():
+        raise UserError(f"{path} does not exist: name a submission, or a folder of them")
+    children = [] if path.is_file() else sorted(p for p in path.iterdir() if not is_junk(p.name))
+    if single is None:
+        signs = {MANIFEST, *(part for file in wanted for part in file.split("/"))}
+        own = [plain_name(child.name) for child in children if not student_in(child.name)]
+        single = path.is_file() or not signs.isdisjoint(own)
+    if single:
+        return {_name_of(path.resolve()): [path.resolve()]}
+    if not children:
+        raise UserError(f"{path} is not a folder with submissions in it: unzip, or name another")
+
+    groups = defaultdict(list)
+    for child in children:
+        groups[(student_in(child.name) or _name_of(child)).casefold()].append(child)
+    roster = {}
+    for group in groups.values():
+        student = student_in(group[0].name)
+        if len(group) == 1 or (student and sum(map(_is_zip, group)) < 2):
+            roster[student or _name_of(group[0])] = group
+        else:  # they may be different people's
+            roster |= {child.name: [child] for child in group}
+    return roster
+
+
+def student_in(name: str) -> str | None:
+    prefix = SITE_PREFIX.match(name)
+    return prefix[1] + prefix[2] if prefix else None
+
+
+def plain_name(name: str) -> str:
+    """Undo what course sites, browsers and file managers do to a name."""
+    prefix = SITE_PREFIX.match(name)
+    return COPY_MARK.sub("", name[prefix.end() if prefix else 0 :].lower())
+
+
+def _is_zip(path: Path) -> bool:
+    return path.suffix.lower() == ".zip"
+
+
+def _name_of(path: Path) -> str:
+    return path.stem if _is_zip(path) else path.name
