@@ -1,6 +1,5 @@
 """What a chapter can ask cog to paste into its text. `make listings` refreshes the pasted parts."""
 
-import ast
 import difflib
 import itertools
 import subprocess
@@ -11,6 +10,7 @@ from pathlib import Path
 import cog
 
 from minitrain.course.catalogue import load_tasks
+from minitrain.course.cutting import find_definition, first_line
 
 ROOT = Path(__file__).parents[1]
 
@@ -62,14 +62,9 @@ def points() -> None:
 
 
 def _definition(source: str, dotted_name: str) -> str:
-    node = ast.parse(source)
-    for name in dotted_name.split("."):
-        found = [child for child in node.body if getattr(child, "name", None) == name]
-        if not found:
-            cog.error(f"there is no {dotted_name}")
-        node = found[0]
-    first = min(part.lineno for part in [node, *node.decorator_list])
-    return textwrap.dedent("\n".join(source.splitlines()[first - 1 : node.end_lineno]))
+    if (node := find_definition(source, dotted_name)) is None:
+        cog.error(f"there is no {dotted_name}")
+    return textwrap.dedent("\n".join(source.splitlines()[first_line(node) - 1 : node.end_lineno]))
 
 
 def _fence(language: str, text: str) -> None:

@@ -12,6 +12,7 @@ from support import Awkward
 from torch import nn
 
 import minitrain as mt
+from minitrain.parallel.backward_pass import in_backward
 
 rank_counts = st.integers(1, 4)
 recomputations = st.sampled_from(["nothing", "inside a unit", "around a unit", "around all"])
@@ -150,7 +151,7 @@ class Gathered:
 
     def spy(self, index, layer, _, output):
         self.storages[index] = layer.weight.untyped_storage()
-        if torch._C._current_graph_task_id() == -1:  # not in a recomputation
+        if not in_backward():  # not in a recomputation
             self.look()
             if output.requires_grad:
                 output.register_hook(self.look)

@@ -30,18 +30,30 @@ def plant(source: str, bug: Bug) -> str:
     return source.replace(bug.right, bug.wrong)
 
 
-def _find(source: str, dotted_name: str, task: Task) -> Any:
+def find_definition(source: str, dotted_name: str) -> Any:
+    """Return the node of a function, a class or a `Class.method`, or None."""
     node: Any = ast.parse(source)
     for name in dotted_name.split("."):
         node = next((child for child in node.body if getattr(child, "name", None) == name), None)
         if node is None:
-            raise UserError(f"task {task.label} names {dotted_name}, which {task.file} lacks")
+            break
+    return node
+
+
+def first_line(node: Any) -> int:
+    """Return the number of the line on which a definition starts, decorators included."""
+    return min(part.lineno for part in [node, *node.decorator_list])
+
+
+def _find(source: str, dotted_name: str, task: Task) -> Any:
+    if (node := find_definition(source, dotted_name)) is None:
+        raise UserError(f"task {task.label} names {dotted_name}, which {task.file} lacks")
     return node
 
 
 def _without(source: str, node: Any) -> str:
     lines = source.splitlines(keepends=True)
-    start = min(part.lineno for part in [node, *node.decorator_list]) - 1
+    start = first_line(node) - 1
     return "".join(lines[: _above_comments(lines, start)] + lines[node.end_lineno :])
 
 

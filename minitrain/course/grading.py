@@ -13,7 +13,7 @@ from minitrain.course.catalogue import Task, chapter_list, load_tasks, of_chapte
 from minitrain.course.processes import in_parallel
 from minitrain.course.roster import list_submissions
 from minitrain.course.runner import Outcome, Settings, run_in_copy
-from minitrain.course.submissions import Submission, read_submission
+from minitrain.course.submissions import Submission, Upload, choose_files, read_upload, same_code
 from minitrain.course.tree import Tree, reference_tree, with_blanks
 from minitrain.trainer.config import UserError
 from minitrain.trainer.files import write_text
@@ -38,15 +38,16 @@ def grade(
         raise UserError(f"{out} is in use, and would be overwritten: name a new --out")
     reference = reference_tree(clone, tasks)
     roster = list_submissions(path, {task.file for task in every_task}, single)
-    submissions = _read_all(roster, tasks, reference)
-    if single is None and len(submissions) == 1 and submissions[0].looks_like_a_class:
+    uploads = [read_upload(paths, tasks) for paths in roster.values()]
+    if single is None and len(uploads) == 1 and uploads[0].looks_like_a_class:
         raise UserError(
             f"{path} seems to hold several people's work as one submission: unzip it, and name "
             "the folder that they are in with --batch, or else pass --single"
         )
     if chapters is None:
-        tasks = _agreed_tasks(submissions, tasks)
-        submissions = _read_all(roster, tasks, reference)  # the blanks depend on the tasks
+        tasks = _agreed_tasks(uploads, tasks)
+    handed_out = with_blanks(reference, tasks)
+    submissions = [choose_files(upload, tasks, reference, handed_out) for upload in uploads]
 
     count = f"{len(roster)} submission{'s' * (len(roster) != 1)}"
     print(f"{NO_SANDBOX}\nGrading {count} on chapters {chapter_list(tasks)}, seed {settings.seed}.")
@@ -54,43 +55,36 @@ def grade(
     work = [partial(_outcome, reference, s, task, settings) for s in submissions for task in tasks]
     alone = list(roster.values()) == [[path.resolve()]]
     with in_parallel(work, settings.jobs) as outcomes:
-        for submission in submissions:
+        for name, upload, submission in zip(roster, uploads, submissions, strict=True):
             marks = [(task, next(outcomes)) for task in tasks]
-            remarks = _remarks(submission, tasks, reference)
-            folder = out if alone else out / "results" / submission.name
+            remarks = _remarks(upload, submission, tasks, reference)
+            folder = out if alone else out / "results" / name
             folder.mkdir(parents=True, exist_ok=True)
             results = gradescope_results(marks, remarks)
             write_text(folder / "results.json", json.dumps(results, indent=2) + "\n")
-            rows.append(_row(submission.name, marks, remarks))
+            rows.append(_row(name, marks, remarks))
             write_text(out / "grades.csv", _csv(rows))  # each time, in case of an interruption
-            lines = [f"{rows[-1][1]:5g} of {rows[-1][2]:g}  {submission.name}", *remarks]
+            lines = [f"{rows[-1][1]:5g} of {rows[-1][2]:g}  {name}", *remarks]
             print(printable(_encodable("\n        ".join(lines))), flush=True)
     print(f"The marks are in {out / 'grades.csv'}")
 
 
-def _read_all(
-    roster: dict[str, list[Path]], tasks: list[Task], reference: Tree
-) -> list[Submission]:
-    handed_out = with_blanks(reference, tasks)
-    return [
-        read_submission(name, paths, tasks, reference, handed_out) for name, paths in roster.items()
-    ]
-
-
-def _agreed_tasks(submissions: Sequence[Submission], tasks: list[Task]) -> list[Task]:
+def _agreed_tasks(uploads: Sequence[Upload], tasks: list[Task]) -> list[Task]:
     """Students can edit what their workspaces say, so it is believed only if all say the same."""
-    claims = {frozenset(names) for each in submissions for names in each.workspaces.values()}
+    claims = {frozenset(names) for each in uploads for names in each.workspaces.values()}
     if len(claims) > 1:
         raise UserError("the workspaces are for different chapters: choose with --chapters")
     return [task for task in tasks for names in claims if task.name in names] or tasks
 
 
-def _remarks(submission: Submission, tasks: Sequence[Task], reference: Tree) -> list[str]:
+def _remarks(
+    upload: Upload, submission: Submission, tasks: Sequence[Task], reference: Tree
+) -> list[str]:
     """Say what an instructor would want to look into."""
     remarks = [*submission.problems.values(), *submission.doubts.values()]
-    if same := [f for f, code in submission.files.items() if code.split() == reference[f].split()]:
+    if same := [f for f, code in submission.files.items() if same_code(code, reference[f])]:
         remarks.append(f"The same as the reference: {', '.join(same)}.")
-    were_set = set[str]().union(*submission.workspaces.values())
+    were_set = set[str]().union(*upload.workspaces.values())
     unset = [t.label for t in tasks if t.name not in were_set and t.file in submission.files]
     if were_set and unset:
         remarks.append(f"Its workspace did not set {', '.join(unset)}.")

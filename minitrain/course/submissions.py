@@ -14,33 +14,50 @@ from minitrain.course.tree import Tree
 from minitrain.course.workspace import MANIFEST
 
 
+@dataclass(frozen=True)
+class Upload:
+    """Every file of a student's that could be a solution."""
+
+    found: Found
+    unreadable: list[str]
+    workspaces: dict[PurePosixPath, set[str]]  # and the names of their tasks
+
+    @property
+    def looks_like_a_class(self) -> bool:
+        students = {student_in(part) for place in self.found for part in place.parts} - {None}
+        return len(students) > 1 or len(self.workspaces) > 1
+
+    def is_for_other_tasks(self, place: PurePosixPath, tasks: set[str]) -> bool:
+        root = next((folder for folder in place.parents if folder in self.workspaces), None)
+        return root is not None and tasks.isdisjoint(self.workspaces[root])
+
+
 @dataclass
 class Submission:
-    name: str
+    """The files that were chosen from an upload."""
+
     files: dict[str, bytes] = field(default_factory=dict)  # by their path in the package
     problems: dict[str, str] = field(default_factory=dict)  # why each of the others is missing
     doubts: dict[str, str] = field(default_factory=dict)  # about the choice of a file
-    workspaces: dict[PurePosixPath, set[str]] = field(default_factory=dict)  # and their tasks
-    looks_like_a_class: bool = False
 
 
-def read_submission(
-    name: str, paths: Sequence[Path], tasks: Sequence[Task], reference: Tree, handed_out: Tree
+def read_upload(paths: Sequence[Path], tasks: Sequence[Task]) -> Upload:
+    names = {MANIFEST, *(PurePosixPath(task.file).name for task in tasks)}
+    found, unreadable = read_packed(paths, lambda name: plain_name(name) in names)
+    return Upload(found, unreadable, _workspaces(found))
+
+
+def choose_files(
+    upload: Upload, tasks: Sequence[Task], reference: Tree, handed_out: Tree
 ) -> Submission:
     """Find the student's version of each task's file."""
-    files = dict.fromkeys(task.file for task in tasks)
-    names = {MANIFEST, *(PurePosixPath(file).name for file in files)}
-    found, unreadable = read_packed(paths, lambda name: plain_name(name) in names)
-    submission = Submission(name, workspaces=_workspaces(found))
-    students = {student_in(part) for place in found for part in place.parts} - {None}
-    submission.looks_like_a_class = len(students) > 1 or len(submission.workspaces) > 1
-
-    for file in files:
+    submission, found = Submission(), upload.found
+    for file in dict.fromkeys(task.file for task in tasks):
         copies = [place for place in found if plain_name(place.name) == PurePosixPath(file).name]
         own = {task.name for task in tasks if task.file == file}
         # Last week's workspace has the reference's answers to this week's tasks.
-        eligible = [place for place in copies if not _is_for_other_tasks(place, own, submission)]
-        eligible = eligible or [p for p in copies if found[p].split() != reference[file].split()]
+        eligible = [place for place in copies if not upload.is_for_other_tasks(place, own)]
+        eligible = eligible or [p for p in copies if not same_code(found[p], reference[file])]
         best = _likeliest(PurePosixPath(file), handed_out[file], eligible, found)
         if len({found[place] for place in best}) == 1:
             submission.files[file] = _as_utf8(found[best[0]])
@@ -51,8 +68,13 @@ def read_submission(
         elif copies:
             submission.problems[file] = f"{copies[0]} is from a workspace for other tasks."
         else:
-            submission.problems[file] = " ".join([f"{file} was not found.", *unreadable[:3]])
+            submission.problems[file] = " ".join([f"{file} was not found.", *upload.unreadable[:3]])
     return submission
+
+
+def same_code(first: bytes, second: bytes) -> bool:
+    """An editor may have changed the line endings."""
+    return first.split() == second.split()
 
 
 def _workspaces(found: Found) -> dict[PurePosixPath, set[str]]:
@@ -63,11 +85,6 @@ def _workspaces(found: Found) -> dict[PurePosixPath, set[str]]:
     return workspaces
 
 
-def _is_for_other_tasks(place: PurePosixPath, tasks: set[str], submission: Submission) -> bool:
-    root = next((folder for folder in place.parents if folder in submission.workspaces), None)
-    return root is not None and tasks.isdisjoint(submission.workspaces[root])
-
-
 def _likeliest(
     file: PurePosixPath, blank: bytes, copies: list[PurePosixPath], found: Found
 ) -> list[PurePosixPath]:
@@ -75,7 +92,7 @@ def _likeliest(
 
     def merit(place: PurePosixPath) -> tuple[bool, int, int]:
         shared = sum(place.parts[-n:] == file.parts[-n:] for n in range(1, len(file.parts) + 1))
-        return found[place].split() != blank.split(), shared, -len(place.parts)
+        return not same_code(found[place], blank), shared, -len(place.parts)
 
     best = max(map(merit, copies), default=None)
     return [place for place in copies if merit(place) == best]

@@ -18,7 +18,7 @@ from support import ROOT
 
 from minitrain.course.catalogue import load_tasks
 from minitrain.course.roster import list_submissions
-from minitrain.course.submissions import read_submission
+from minitrain.course.submissions import choose_files, read_upload
 
 FILE = "minitrain/precision/loss_scaler.py"
 BLANK, SOLVED, REFERENCE = b"blank\n", b"solved\n", b"reference\n"
@@ -44,7 +44,7 @@ def write(folder, files):
 
 
 def read(path):
-    return read_submission("ada", [path], TASKS, {FILE: REFERENCE}, {FILE: BLANK})
+    return choose_files(read_upload([path], TASKS), TASKS, {FILE: REFERENCE}, {FILE: BLANK})
 
 
 def workspace_for(task, folder, content):
