@@ -14,8 +14,9 @@ from torch.utils.checkpoint import checkpoint
 
 import minitrain as mt
 from minitrain.data import training_batch
+from minitrain.errors import UserError
 from minitrain.measure.formulas import activation_bytes
-from minitrain.trainer.config import UserError, resolve
+from minitrain.trainer.config import resolve
 from minitrain.trainer.learner import Learner
 
 BUDGETS = (0.3, 0.5, 0.7)  # as shares of the plain step's activations

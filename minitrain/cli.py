@@ -8,14 +8,14 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NoReturn
 
-from minitrain.commands import compare, export, plan, printable, sample, train
+from minitrain.commands import compare, export, plan, sample, train
 from minitrain.course.flags import add_course_commands
-from minitrain.parallel.launch import RankError
+from minitrain.errors import RankError, Stopped, UserError
 from minitrain.planner.question import Question
 from minitrain.sampling import TEMPERATURE
+from minitrain.terminal import printable
 from minitrain.trainer import compare as comparison
-from minitrain.trainer.config import TrainConfig, UserError
-from minitrain.trainer.job import Stopped
+from minitrain.trainer.config import TrainConfig
 
 
 def main(argv: list[str] | None = None) -> int:

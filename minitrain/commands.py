@@ -3,7 +3,6 @@
 import json
 import math
 import tempfile
-import unicodedata
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -11,17 +10,19 @@ from typing import Any
 import numpy as np
 import torch
 
+from minitrain.errors import UserError
+from minitrain.hub.tokenizer import Bytes
 from minitrain.planner import report
 from minitrain.planner.estimate import estimate_all
 from minitrain.planner.question import Question
 from minitrain.sampling import TEMPERATURE, generate
+from minitrain.terminal import printable
 from minitrain.trainer import compare as comparison
-from minitrain.trainer.config import UserError, check_seed
+from minitrain.trainer.config import check_seed
 from minitrain.trainer.export import export_run
 from minitrain.trainer.job import run_job
 from minitrain.trainer.run_folder import RunFolder
 from minitrain.trainer.text import tokenize
-from minitrain.trainer.tokenizer import Bytes
 
 
 def train(resume: bool = False, **flags: Any) -> None:
@@ -88,10 +89,3 @@ def plan(as_json: bool = False, plot: Path | None = None, **flags: Any) -> None:
 
         save_estimates(job, estimates, plot)
     print(report.as_json(job, estimates) if as_json else printable(report.as_text(job, estimates)))
-
-
-def printable(text: str) -> str:
-    """Replace control codes, which a model can write as easily as letters, and a terminal obeys."""
-    return "".join(
-        "\ufffd" if unicodedata.category(c) == "Cc" and c not in "\n\t" else c for c in text
-    )

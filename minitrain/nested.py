@@ -5,7 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
-from torch.utils._pytree import tree_map
+
+from minitrain.torch_internals import tree_map
 
 
 def tensors_in(value: Any) -> list[Tensor]:

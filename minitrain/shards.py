@@ -5,25 +5,15 @@ it finite?) can be answered from shards only by asking every rank.
 """
 
 from collections.abc import Callable, Sequence
-from functools import cache
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
+from minitrain.marks import is_shard
+from minitrain.marks import mark_as_shard as mark_as_shard  # offered under this module's name
 from minitrain.parallel.collectives import from_every_rank
 
 Measure = Callable[[Tensor], Tensor]  # from a gradient to one number
-
-
-def mark_as_shard(parameter: Tensor) -> None:
-    _notice_fused_steps()
-    parameter.is_shard = True  # type: ignore[attr-defined]
-
-
-def is_shard(parameter: Tensor) -> bool:
-    return getattr(parameter, "is_shard", False)
 
 
 def sum_over_gradients(parameters: Sequence[Tensor], measure: Measure) -> Tensor:
@@ -49,15 +39,3 @@ def sum_on_this_rank(parameters: Sequence[Tensor], measure: Measure) -> Tensor:
         if parameter.grad is not None:
             total += measure(parameter.grad).to(device)
     return total
-
-
-@cache
-def _notice_fused_steps() -> None:
-    """Move a shard's version at every step. A fused optimizer changes it without doing so."""
-
-    def bump_versions(optimizer: Optimizer, *_: Any) -> None:
-        parameters = (p for group in optimizer.param_groups for p in group["params"])
-        stepped = [p for p in parameters if is_shard(p) and p.grad is not None]
-        torch.autograd.graph.increment_version(stepped)
-
-    register_optimizer_step_post_hook(bump_versions)

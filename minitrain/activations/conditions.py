@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
-from torch.overrides import _get_current_function_mode_stack, _pop_mode, _push_mode
+
+from minitrain.torch_internals import function_modes, set_function_modes
 
 
 class RandomState:
@@ -24,7 +25,7 @@ class Conditions:
 
     def __init__(self) -> None:
         self.random_state = RandomState()
-        self.function_modes = _get_current_function_mode_stack()
+        self.function_modes = function_modes()
         self.stock_autocast = {
             device: (torch.is_autocast_enabled(device), torch.get_autocast_dtype(device))
             for device in _devices_in_use()
@@ -46,10 +47,7 @@ class Conditions:
 
     def _apply(self) -> None:
         self.random_state.restore()
-        for _ in _get_current_function_mode_stack():
-            _pop_mode()
-        for mode in self.function_modes:
-            _push_mode(mode)
+        set_function_modes(self.function_modes)
         for device, (enabled, dtype) in self.stock_autocast.items():
             torch.set_autocast_enabled(device, enabled)
             torch.set_autocast_dtype(device, dtype)

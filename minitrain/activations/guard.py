@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from minitrain.nested import tensors_in
+from minitrain.torch_internals import version_of
 
 
 class Guard(TorchFunctionMode):
@@ -52,13 +53,14 @@ class Guard(TorchFunctionMode):
     def _note_read(self, tensor: Tensor) -> None:
         key = id(tensor)
         if self.made is not None and key not in self.made and not tensor.is_inference():
-            self.read.setdefault(key, (weakref.ref(tensor), tensor._version, tensor.requires_grad))
+            entry = weakref.ref(tensor), version_of(tensor), tensor.requires_grad
+            self.read.setdefault(key, entry)
 
     def check_nothing_changed(self) -> None:
         for reference, version, requires_grad in self.read.values():
             if (tensor := reference()) is None:
                 continue
-            if tensor._version != version:
+            if version_of(tensor) != version:
                 raise _changed_in_place(tensor, "that the function reads")
             if tensor.requires_grad != requires_grad:
                 raise RuntimeError("recompute: a weight was frozen or unfrozen before backward")
@@ -68,7 +70,7 @@ class Guard(TorchFunctionMode):
         self.saved.append(self._describe(tensor))
 
     def compare(self, index: int, tensor: Tensor) -> None:
-        self.versions.append(tensor._version)
+        self.versions.append(version_of(tensor))
         if (description := self._describe(tensor)) != self.saved[index]:
             raise went_differently(f"saved {description} in place of {self.saved[index]}")
 
@@ -76,7 +78,7 @@ class Guard(TorchFunctionMode):
         if len(found) != len(self.saved):
             raise went_differently(f"saved {len(found)} tensors in place of {len(self.saved)}")
         for tensor, version in zip(found, self.versions, strict=True):
-            if tensor._version != version:
+            if version_of(tensor) != version:
                 raise _changed_in_place(tensor, "that backward needs")
 
     def _describe(self, tensor: Tensor) -> str:

@@ -10,23 +10,23 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from minitrain.activations.conditions import RandomState
 from minitrain.activations.guard import went_differently
 from minitrain.nested import map_tensors, tensors_in
+from minitrain.torch_internals import (
+    CPU_ATTENTION,
+    GPU_ATTENTIONS,
+    OpOverloadPacket,
+    TorchDispatchMode,
+)
 
 aten = torch.ops.aten
 
 FAMILIES = {
     "matmul": {aten.mm, aten.addmm, aten.bmm, aten.baddbmm},
     "convolution": {aten.convolution},
-    "attention": {  # the fused kernels
-        aten._scaled_dot_product_flash_attention_for_cpu,
-        aten._scaled_dot_product_flash_attention,
-        aten._scaled_dot_product_efficient_attention,
-        aten._scaled_dot_product_cudnn_attention,
-    },
+    "attention": {CPU_ATTENTION, *GPU_ATTENTIONS},  # the fused kernels
 }
 
 
@@ -35,7 +35,7 @@ def operations_named(keep: Iterable[Any]) -> set[Any]:
     for item in [keep] if isinstance(keep, str) else keep:
         if item in FAMILIES:
             operations |= FAMILIES[item]
-        elif isinstance(item, torch._ops.OpOverloadPacket):
+        elif isinstance(item, OpOverloadPacket):
             operations.add(item)
         else:
             raise ValueError(f"keep takes {list(FAMILIES)} or the likes of aten.gelu, not {item!r}")

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
+from minitrain.torch_internals import slots_of, version_of
+
 # No hook fires for a bare `module.forward`, so a region that is given one tells those around it.
 _listeners: ContextVar[tuple[Callable[[nn.Module], None], ...]] = ContextVar(
     "listeners", default=()
@@ -38,7 +40,7 @@ class ModuleState:
                 self.snapshots.setdefault(part, _snapshot(part))
             for buffer in module.buffers():
                 if id(buffer) not in before and not buffer.is_inference():
-                    before[id(buffer)] = buffer, buffer._version, buffer.clone()
+                    before[id(buffer)] = buffer, version_of(buffer), buffer.clone()
 
         with register_module_forward_pre_hook(note), _listening(note):
             if isinstance(self.owner, nn.Module):
@@ -47,7 +49,7 @@ class ModuleState:
             yield
         for key, (buffer, version, old) in before.items():
             # Batch norm's kernel writes its running averages without counting a new version.
-            if buffer._version != version or not torch.equal(buffer, old):
+            if version_of(buffer) != version or not torch.equal(buffer, old):
                 self.changed[key] = old
 
     @contextmanager
@@ -75,10 +77,11 @@ def _listening(listener: Callable[[nn.Module], None]) -> Iterator[None]:
 
 
 def _snapshot(module: nn.Module) -> Snapshot:
-    return module.training, dict(module._parameters), dict(module._buffers)
+    parameters, buffers = slots_of(module)
+    return module.training, dict(parameters), dict(buffers)
 
 
 def _install(module: nn.Module, training: bool, parameters: Slots, buffers: Slots) -> None:
     module.training = training
-    module._parameters.update(parameters)
-    module._buffers.update(buffers)
+    for slots, tensors in zip(slots_of(module), (parameters, buffers), strict=True):
+        slots.update(tensors)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from minitrain.trainer.config import UserError
+from minitrain.errors import UserError
 
 
 @dataclass(frozen=True)

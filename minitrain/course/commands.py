@@ -7,7 +7,7 @@ from typing import Any
 from minitrain.course import gradescope, grading, learning, proofs, workspace
 from minitrain.course.catalogue import find_clone, load_tasks, of_chapters
 from minitrain.course.runner import Settings
-from minitrain.trainer.config import UserError
+from minitrain.errors import UserError
 
 GRADES, AUTOGRADER = Path("grades"), Path("autograder.zip")
 

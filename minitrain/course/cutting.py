@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from minitrain.course.catalogue import Bug, Task
-from minitrain.trainer.config import UserError
+from minitrain.errors import UserError
 
 # What a blank raises. It tells a task that is not begun from one that waits for another.
 BLANK_ERROR = re.compile(r"NotImplementedError: task (\d+\.\d+ \w+)")

@@ -7,8 +7,8 @@ from pathlib import Path
 from minitrain.course.catalogue import Task, chapter_list
 from minitrain.course.runner import Settings
 from minitrain.course.tree import read_files, reference_tree, template
-from minitrain.trainer.config import UserError
-from minitrain.trainer.files import atomically
+from minitrain.errors import UserError
+from minitrain.files import atomically
 
 SCRIPTS = ("setup.sh", "run_autograder")
 

@@ -8,16 +8,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from minitrain.commands import printable
 from minitrain.course.catalogue import Task, chapter_list, load_tasks, of_chapters
 from minitrain.course.processes import in_parallel
 from minitrain.course.roster import list_submissions
 from minitrain.course.runner import Outcome, Settings, run_in_copy
 from minitrain.course.submissions import Submission, Upload, choose_files, read_upload, same_code
 from minitrain.course.tree import Tree, reference_tree, with_blanks
-from minitrain.trainer.config import UserError
-from minitrain.trainer.files import write_text
-from minitrain.trainer.run_folder import is_vacant
+from minitrain.errors import UserError
+from minitrain.files import is_vacant, write_text
+from minitrain.terminal import printable
 
 Marks = list[tuple[Task, Outcome]]
 

@@ -4,11 +4,11 @@ import textwrap
 from functools import partial
 from pathlib import Path
 
-from minitrain.commands import printable
 from minitrain.course.catalogue import Task, named
 from minitrain.course.processes import in_parallel
 from minitrain.course.runner import Outcome, Settings, run_task
 from minitrain.course.workspace import Workspace
+from minitrain.terminal import printable
 
 
 def check(which: str | None, settings: Settings) -> bool:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from minitrain.course.packing import is_junk
 from minitrain.course.workspace import MANIFEST
-from minitrain.trainer.config import UserError
+from minitrain.errors import UserError
 
 # What a course site puts before an upload's name: Canvas's "ada_LATE_102_9002_", and Moodle's
 # "Ada King_102_assignsubmission_file_".

@@ -16,7 +16,7 @@ from minitrain.course.catalogue import Task
 from minitrain.course.cutting import BLANK_ERROR
 from minitrain.course.processes import MEMORY_LIMIT, run_limited
 from minitrain.course.tree import Tree, write_tree
-from minitrain.trainer.config import UserError
+from minitrain.errors import UserError
 
 FRAME = re.compile(r'File ".*[\\/](minitrain[\\/][\w\\/]+\.py)", line (\d+)')
 GLOO_NOISE = re.compile(r"\[\S+\.cc:\d+\] |\. This is typically caused.*")

@@ -13,9 +13,8 @@ from minitrain.course.catalogue import Bug, Task
 from minitrain.course.cutting import plant
 from minitrain.course.handout import reading_for
 from minitrain.course.tree import reference_tree, source_of, template, with_blanks, write_tree
-from minitrain.trainer.config import UserError
-from minitrain.trainer.files import write_text
-from minitrain.trainer.run_folder import is_vacant
+from minitrain.errors import UserError
+from minitrain.files import is_vacant, write_text
 
 MANIFEST, PROGRESS = "course.json", ".progress.json"
 FORMAT = 1

@@ -12,9 +12,9 @@ from typing import Any
 
 import torch
 from torch import UntypedStorage
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from minitrain.nested import tensors_in
+from minitrain.torch_internals import STORAGE_RESIZERS, is_traceable_wrapper_subclass
 
 
 @dataclass(eq=False)
@@ -58,8 +58,7 @@ class Ledger:
     def open(self) -> Iterator[None]:
         """Follow storages until the end of this context."""
         # Sharding takes memory from a storage that lives on, and no hook or mode is told of that.
-        names = [name for name in ("resize_", "_swap_data_ptr_") if hasattr(UntypedStorage, name)]
-        stock = {name: getattr(UntypedStorage, name) for name in names}
+        stock = {name: getattr(UntypedStorage, name) for name in STORAGE_RESIZERS}
         for name, method in stock.items():
             setattr(UntypedStorage, name, self._watched(method))
         try:

@@ -3,11 +3,8 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from unittest.mock import patch
 
-from torch import Tensor
-
-from minitrain.parallel.transfer import Transfer
+from minitrain.parallel.transfer import Transfer, Wait, observing
 
 
 @contextmanager
@@ -18,21 +15,18 @@ def slow_link(gigabits: float) -> Iterator[None]:
     """
     if not gigabits > 0:
         raise ValueError(f"gigabits must be positive, not {gigabits}")
-    start, finish = Transfer.__init__, Transfer._finish
-    due: dict[Transfer, float] = {}
+    link_is_free = 0.0  # the time at which all that it has been given will have left
 
-    def start_slowly(
-        transfer: Transfer, what: str, outgoing: dict[int, Tensor], incoming: dict[int, Tensor]
-    ) -> None:
-        bits = 8 * sum(tensor.nbytes for tensor in outgoing.values())
-        link_is_free = max([time.perf_counter(), *due.copy().values()])
-        start(transfer, what, outgoing, incoming)
-        due[transfer] = link_is_free + bits / (1e9 * gigabits)
+    def delay(transfer: Transfer, wait: Wait) -> Wait:
+        nonlocal link_is_free
+        seconds = 8 * transfer.bytes_sent / (1e9 * gigabits)
+        due = link_is_free = max(transfer.began, link_is_free) + seconds
 
-    def finish_slowly(transfer: Transfer) -> None:
-        finish(transfer)
-        time.sleep(max(0, due.get(transfer, 0) - time.perf_counter()))
-        due.pop(transfer, None)
+        def wait_longer() -> None:
+            wait()
+            time.sleep(max(0, due - time.perf_counter()))
 
-    with patch.multiple(Transfer, __init__=start_slowly, _finish=finish_slowly):
+        return wait_longer
+
+    with observing(delay):
         yield

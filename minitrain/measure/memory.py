@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from minitrain.measure.kinds import KINDS, Kinds
 from minitrain.measure.ledger import Allocation, Ledger, storages_in
 from minitrain.nested import tensors_in
 from minitrain.parallel.backward_pass import after_backward, in_backward
+from minitrain.torch_internals import TorchDispatchMode
 
 
 @dataclass(frozen=True)

@@ -3,12 +3,11 @@
 import json
 import time
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
-from unittest.mock import patch
 
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
@@ -16,7 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from minitrain.nested import tensors_in
 from minitrain.parallel.backward_pass import in_backward
 from minitrain.parallel.group import rank_and_count
-from minitrain.parallel.transfer import Transfer
+from minitrain.parallel.transfer import Transfer, Wait, observing
 
 LANES = ("compute", "waiting", "communication")
 
@@ -56,8 +55,8 @@ def record_timeline(*modules: nn.Module) -> Iterator[Timeline]:
             for handle in recorder.follow(module, f"{type(module).__name__} {index}"):
                 stack.enter_context(handle)
         stack.enter_context(register_optimizer_step_pre_hook(lambda *_: recorder.mark("optimizer")))
-        stack.enter_context(recorder.following_transfers())
-        stack.callback(recorder.mark, "")
+        stack.callback(recorder.close)
+        stack.enter_context(observing(recorder.follow_transfer))
         yield recorder.timeline
 
 
@@ -84,9 +83,12 @@ class _Recorder:
         self.timeline = Timeline(rank_and_count()[0])
         self.doing, self.since = "other", time.perf_counter()
         self.link_free_since = self.since
+        self.watcher, self.closed = ThreadPoolExecutor(1), False
 
     def mark(self, doing: str, lane: str = "compute", name: str | None = None) -> None:
         """End the span that has been open, and begin one for `doing`."""
+        if self.closed:
+            return
         now = time.perf_counter()
         self.timeline.spans.append(Span(lane, name or self.doing, self.since, now))
         self.doing, self.since = doing, now
@@ -101,31 +103,25 @@ class _Recorder:
 
         return [module.register_forward_pre_hook(before), module.register_forward_hook(after)]
 
-    @contextmanager
-    def following_transfers(self) -> Iterator[None]:
+    def follow_transfer(self, transfer: Transfer, wait: Wait) -> Wait:
         """The only way to learn when a transfer ends is to wait for it, so a thread does that."""
-        start, finish = Transfer.__init__, Transfer._finish
-        endings: dict[Transfer, Future[None]] = {}
+        what, began = transfer.what, transfer.began
 
-        def watch(transfer: Transfer, began: float) -> None:
-            finish(transfer)
-            began, ended = max(began, self.link_free_since), time.perf_counter()
-            self.timeline.spans.append(Span("communication", transfer.what, began, ended))
-            self.link_free_since = ended
+        def watch() -> None:
+            wait()
+            start, end = max(began, self.link_free_since), time.perf_counter()
+            self.timeline.spans.append(Span("communication", what, start, end))
+            self.link_free_since = end
 
-        def start_and_watch(transfer: Transfer, *args: Any) -> None:
-            began = time.perf_counter()
-            start(transfer, *args)
-            if not transfer.done:
-                endings[transfer] = watcher.submit(watch, transfer, began)
-
-        def wait_and_note(transfer: Transfer) -> None:
+        def wait_and_note() -> None:
             self.mark(self.doing)
-            endings.pop(transfer).result() if transfer in endings else finish(transfer)
-            self.mark(self.doing, "waiting", transfer.what)
+            ending.result()
+            self.mark(self.doing, "waiting", what)
 
-        with (
-            ThreadPoolExecutor(1) as watcher,
-            patch.multiple(Transfer, __init__=start_and_watch, _finish=wait_and_note),
-        ):
-            yield
+        ending = self.watcher.submit(watch)
+        return wait_and_note
+
+    def close(self) -> None:
+        self.mark("")
+        self.closed = True  # a transfer may still be awaited, after the timeline has been read
+        self.watcher.shutdown()

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch.distributed as dist
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from minitrain.nested import tensors_in
+from minitrain.torch_internals import TorchDispatchMode
 
 # For each operation: the argument that holds its data, and the multiple of that which a rank sends,
 # on average, among n. Only a send is seen as it is. The rest are what gloo makes of a collective.

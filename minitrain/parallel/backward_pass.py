@@ -1,19 +1,19 @@
-"""Things that autograd's engine can do, and for which torch has no public name."""
+"""Knowing that a backward pass is running, and acting when it ends."""
 
 import weakref
 from collections.abc import Callable
 
-import torch
+from minitrain.torch_internals import current_graph_task_id, queue_callback
 
 
 def in_backward() -> bool:
     """Say whether a backward pass is running."""
-    return torch._C._current_graph_task_id() != -1
+    return current_graph_task_id() != -1
 
 
 def after_backward(callback: Callable[[], None]) -> None:
     """Have the running backward pass call `callback` just before it returns."""
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
+    queue_callback(callback)
 
 
 def clean_up_after_backward(callback: Callable[[], None]) -> None:

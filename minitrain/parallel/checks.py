@@ -5,11 +5,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.utils._pytree import tree_leaves
 
+from minitrain.marks import is_shard, master_of
 from minitrain.nested import tensors_in
-from minitrain.precision.master_weights import master_of
-from minitrain.shards import is_shard
+from minitrain.torch_internals import tree_leaves
 
 
 def check_wrapping(module: nn.Module, reduction: str, may_be_meta: bool = False) -> None:

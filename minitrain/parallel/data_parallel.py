@@ -9,11 +9,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
+from minitrain.marks import master_of
 from minitrain.parallel.backward_pass import after_backward, in_backward
 from minitrain.parallel.bucket import Bucket, fill_buckets
 from minitrain.parallel.checks import check_wrapping
 from minitrain.parallel.collectives import broadcast_
-from minitrain.precision.master_weights import master_of
 
 BUCKET_BYTES = 4_000_000
 

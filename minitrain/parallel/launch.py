@@ -18,6 +18,7 @@ from typing import Any, Self, TypeVar
 import cloudpickle
 import psutil
 
+from minitrain.errors import RankError
 from minitrain.parallel.worker import Failure, result_path
 
 T = TypeVar("T")
@@ -27,17 +28,6 @@ _START_RANK = (
     "import signal; signal.signal(signal.SIGINT, signal.SIG_IGN); "
     "from minitrain.parallel.worker import serve; serve()"
 )
-
-
-class RankError(RuntimeError):
-    """A rank raised an exception or died. The message names it, and has its traceback."""
-
-    def __init__(self, rank: int, what_happened: str) -> None:
-        super().__init__(rank, what_happened)
-        self.rank = rank
-
-    def __str__(self) -> str:
-        return "rank {} {}".format(*self.args)
 
 
 def launch(

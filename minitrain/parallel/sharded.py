@@ -6,8 +6,8 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
+from minitrain.marks import is_shard
 from minitrain.nested import map_tensors
 from minitrain.parallel.checks import check_sharding, check_wrapping
 from minitrain.parallel.collectives import broadcast_
@@ -17,7 +17,7 @@ from minitrain.parallel.owners import assign_parameters
 from minitrain.parallel.schedule import Schedule
 from minitrain.parallel.unit import ROOT, Policy, Unit
 from minitrain.parallel.wholes import cut_out, put_together
-from minitrain.shards import is_shard
+from minitrain.torch_internals import _BatchNorm
 
 
 class Sharded(nn.Module):

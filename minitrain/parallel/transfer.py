@@ -1,15 +1,22 @@
 """Messages between ranks, which travel in the background until someone waits for them."""
 
+import time
 from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch.distributed as dist
 from torch import Tensor
 
 from minitrain.parallel.lockstep import OutOfStepError, RollCall
 
+Wait = Callable[[], None]  # returns when one transfer has ended
+Observer = Callable[["Transfer", Wait], Wait]
+
 # Transfers end in the order in which they began. The first disagreement is then the one reported,
 # and a transfer that an exception has orphaned keeps its memory until it is over.
-_under_way: deque["Transfer"] = deque()
+_under_way: deque[tuple["Transfer", Wait]] = deque()
+_observers: list[Observer] = []
 
 
 class Transfer:
@@ -23,6 +30,8 @@ class Transfer:
         self.what, self.done = what, not (outgoing or incoming)
         if self.done:
             return
+        self.began = time.perf_counter()
+        self.bytes_sent = sum(tensor.nbytes for tensor in outgoing.values())
         sample = next(iter((outgoing or incoming).values()))
         dtype = str(sample.dtype).removeprefix("torch.")
         self._roll_call = RollCall(f"{what} ({sample.numel():,} x {dtype})")
@@ -33,19 +42,24 @@ class Transfer:
         with self._roll_call.awaiting(None):
             requests = dist.batch_isend_irecv(messages)
         self._requests = list(zip([*incoming, *outgoing], requests, strict=False))  # NCCL has one
-        _under_way.append(self)
+        wait: Wait = self._finish
+        for observer in _observers:
+            wait = observer(self, wait)
+        _under_way.append((self, wait))
 
     def wait(self) -> None:
         """Return once everything has been sent and received."""
         while not self.done:
             if not _under_way:
                 raise OutOfStepError(f"the ranks fell out of step before {self.what}")
+            oldest, wait = _under_way[0]
             try:
-                _under_way[0]._finish()
+                wait()
             except OutOfStepError:
                 _under_way.clear()
                 raise
-            _under_way.popleft().done = True
+            _under_way.popleft()
+            oldest.done = True
 
     def _finish(self) -> None:
         self._roll_call.check()
@@ -53,3 +67,18 @@ class Transfer:
             peer, request = self._requests.pop(0)
             with self._roll_call.awaiting(peer):
                 request.wait()
+
+
+@contextmanager
+def observing(observer: Observer) -> Iterator[None]:
+    """Show `observer` the transfers that are under way, and each new one as it starts.
+
+    It is also given the function that waits for that transfer, and returns one to use instead.
+    """
+    for index, (transfer, wait) in enumerate(list(_under_way)):
+        _under_way[index] = transfer, observer(transfer, wait)
+    _observers.append(observer)
+    try:
+        yield
+    finally:
+        _observers.remove(observer)

@@ -15,11 +15,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from minitrain.marks import mark_as_shard
 from minitrain.parallel.backward_pass import in_backward
 from minitrain.parallel.collectives import Exchange, add_up, broadcast_, start_all_gather
 from minitrain.parallel.layout import Layout
 from minitrain.parallel.transfer import Transfer
-from minitrain.shards import mark_as_shard
 
 Places = list[tuple[nn.Module, str]]  # the attributes that hold a parameter: several, if it is tied
 Gradients = Sequence[Tensor | None]

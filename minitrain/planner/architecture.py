@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from minitrain.hub.gpt2 import our_config
 from minitrain.model import GPTConfig
-from minitrain.trainer.gpt2 import our_config
 from minitrain.trainer.sizes import parse_count
 
 

@@ -7,9 +7,9 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
+from minitrain.errors import UserError
 from minitrain.planner.estimate import Estimate, cheapest
 from minitrain.planner.job import Job
-from minitrain.trainer.config import UserError
 
 STAGES = ["black", "#B2182B", "#6A51A3", "#35B5C9"]
 MARKERS = {"none": "o", "selective": "s", "full": "^"}

@@ -5,9 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
+from minitrain.errors import UserError
 from minitrain.planner.architecture import find_architecture
 from minitrain.planner.job import Hardware, Job
-from minitrain.trainer.config import UserError, flag
+from minitrain.trainer.config import flag
 from minitrain.trainer.sizes import parse_count, parse_size, parse_speed
 
 T = TypeVar("T")

@@ -9,13 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
-from torch.utils.weak import WeakIdKeyDictionary
 
-from minitrain.shards import is_shard
-
-# The hooks find masters here, not on the model, which can therefore still be copied and pickled.
-_master_of = WeakIdKeyDictionary()
+from minitrain.marks import _master_of, is_shard
+from minitrain.marks import master_of as master_of  # offered under this module's name
+from minitrain.torch_internals import _BatchNorm
 
 
 class MasterWeights:
@@ -77,11 +74,6 @@ class MasterWeights:
         for name, master in self._masters.items():
             master.copy_(state[name])
         self.copy_to_model()
-
-
-def master_of(weight: Tensor) -> Tensor:
-    """Return the tensor that collects the gradients of `weight`: its master, or else itself."""
-    return _master_of.get(weight, weight)
 
 
 def _move_gradient(weight: Tensor) -> None:

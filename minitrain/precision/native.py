@@ -5,6 +5,7 @@ from functools import cache
 import torch
 
 from minitrain.precision.tensor_cores import MATMULS, emulate_tensor_cores
+from minitrain.torch_internals import onednn_supports
 
 
 @cache
@@ -16,11 +17,9 @@ def has_fast_matmul(dtype: torch.dtype) -> bool:
     """
     if not torch.backends.mkldnn.is_available():
         return False
-    features, onednn = torch.cpu.get_capabilities(), torch.ops.mkldnn
-    if dtype == torch.bfloat16:
-        present = features.get("avx512_bf16") or features.get("amx_bf16")
-        return bool(present and onednn._is_mkldnn_bf16_supported())
-    return bool(features.get("amx_fp16") and onednn._is_mkldnn_fp16_supported())
+    features = torch.cpu.get_capabilities()
+    instructions = ["avx512_bf16", "amx_bf16"] if dtype == torch.bfloat16 else ["amx_fp16"]
+    return any(features.get(name) for name in instructions) and onednn_supports(dtype)
 
 
 def fastest_half_arithmetic(dtype: torch.dtype) -> emulate_tensor_cores:

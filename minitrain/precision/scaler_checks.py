@@ -7,6 +7,7 @@ import torch
 from torch.optim import Optimizer
 
 from minitrain.parallel.backward_pass import after_backward
+from minitrain.torch_internals import version_of
 
 
 def check_settings(
@@ -33,7 +34,7 @@ def refuse_backward_into(unscaled: Iterable[Optimizer]) -> None:
     parameters = [p for each in unscaled for group in each.param_groups for p in group["params"]]
 
     def versions() -> list[tuple[int, int] | None]:
-        return [None if p.grad is None else (id(p.grad), p.grad._version) for p in parameters]
+        return [None if p.grad is None else (id(p.grad), version_of(p.grad)) for p in parameters]
 
     def compare() -> None:
         if versions() != before:

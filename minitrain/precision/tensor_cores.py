@@ -10,12 +10,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from minitrain.torch_internals import CPU_ATTENTION, CPU_ATTENTION_BACKWARD, TorchDispatchMode
 
 aten = torch.ops.aten
 
 HALF_DTYPES = (torch.float16, torch.bfloat16)
-FUSED_ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu
+FUSED_ATTENTION = CPU_ATTENTION
 
 MATMULS = {aten.mm, aten.addmm, aten.bmm, aten.baddbmm}
 
@@ -28,7 +29,7 @@ WIDENED = {
     aten.convolution,
     aten.convolution_backward,
     FUSED_ATTENTION,
-    aten._scaled_dot_product_flash_attention_for_cpu_backward,
+    CPU_ATTENTION_BACKWARD,
     # The same, as they arrive under `torch.inference_mode`, which does not break them up.
     aten.linear,
     aten.matmul,

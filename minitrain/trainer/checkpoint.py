@@ -12,8 +12,9 @@ from typing import Any
 
 from torch import Tensor
 
-from minitrain.trainer.config import UserError
-from minitrain.trainer.files import TensorFiles, atomically, remove, write_tensors
+from minitrain.errors import UserError
+from minitrain.files import atomically, remove
+from minitrain.hub.tensor_files import TensorFiles, write_tensors
 
 FORMAT = 1
 KEPT = 2

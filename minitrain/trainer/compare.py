@@ -9,10 +9,11 @@ import torch.distributed as dist
 from tqdm import tqdm
 
 from minitrain.data import training_batch, validation_batch
+from minitrain.errors import UserError
 from minitrain.measure.memory import measure_memory
 from minitrain.measure.traffic import measure_traffic
 from minitrain.parallel.launch import launch
-from minitrain.trainer.config import TIMEOUT, TrainConfig, UserError, resolve, torchrun_ranks
+from minitrain.trainer.config import TIMEOUT, TrainConfig, resolve, torchrun_ranks
 from minitrain.trainer.fit import check_fit
 from minitrain.trainer.learner import Learner
 from minitrain.trainer.loop import QUICK_EVALUATION

@@ -8,15 +8,12 @@ from typing import Any
 import psutil
 import torch
 
+from minitrain.errors import UserError
 from minitrain.model import GPTConfig
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 SHAPE = ("layers", "heads", "width")
 TIMEOUT = 600  # seconds that a rank waits for the others
-
-
-class UserError(Exception):
-    """Something that the user can mend. The message is one line: the cause, then the remedy."""
 
 
 def flag(default: Any, kind: type, meaning: str, **options: Any) -> Any:

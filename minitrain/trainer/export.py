@@ -3,11 +3,12 @@
 import json
 from pathlib import Path
 
-from minitrain.trainer import gpt2
-from minitrain.trainer.config import UserError
-from minitrain.trainer.files import atomically, write_tensors
-from minitrain.trainer.run_folder import RunFolder, is_vacant
-from minitrain.trainer.tokenizer import END_OF_TEXT
+from minitrain.errors import UserError
+from minitrain.files import atomically, is_vacant
+from minitrain.hub import gpt2
+from minitrain.hub.tensor_files import write_tensors
+from minitrain.hub.tokenizer import END_OF_TEXT
+from minitrain.trainer.run_folder import RunFolder
 
 
 def export_run(run: RunFolder, folder: Path) -> None:

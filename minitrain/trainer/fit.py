@@ -4,8 +4,9 @@ from pathlib import Path
 
 import psutil
 
+from minitrain.errors import UserError
 from minitrain.measure.formulas import state_bytes
-from minitrain.trainer.config import DTYPES, TrainConfig, UserError, local_ranks
+from minitrain.trainer.config import DTYPES, TrainConfig, local_ranks
 from minitrain.trainer.recomputation import peak_activations
 
 CONTAINER_LIMITS = ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"]

@@ -10,9 +10,10 @@ from typing import Any
 
 import torch.distributed as dist
 
+from minitrain.errors import RankError, Stopped, UserError
 from minitrain.parallel.group import join_group
-from minitrain.parallel.launch import RankError, launch
-from minitrain.trainer.config import TIMEOUT, UserError, torchrun_ranks
+from minitrain.parallel.launch import launch
+from minitrain.trainer.config import TIMEOUT, torchrun_ranks
 from minitrain.trainer.loop import Ending, train
 from minitrain.trainer.recomputation import choose_plan, describe_plan
 from minitrain.trainer.resume import changes, find_run
@@ -20,17 +21,6 @@ from minitrain.trainer.run_folder import RunFolder
 from minitrain.trainer.setup import Setup, prepare
 from minitrain.trainer.stop import StopRequest
 from minitrain.trainer.text import source_name
-
-
-class Stopped(Exception):
-    """A signal ended the run early, and it was saved."""
-
-    def __init__(self, number: int, step: int, run: RunFolder | None) -> None:
-        how = "interrupted" if number == signal.SIGINT else "terminated"
-        super().__init__(
-            f"{how} after step {step}" + (f", and saved: {_remedy(run)}" if run else "")
-        )
-        self.status = 128 + number
 
 
 def run_job(flags: dict[str, Any], resume: bool = False) -> RunFolder | None:
@@ -70,7 +60,9 @@ def run_job(flags: dict[str, Any], resume: bool = False) -> RunFolder | None:
             f"use an --lr below {setup.config.lr:g}"
         )
     if ending.signal:
-        raise Stopped(ending.signal, ending.step, run)
+        how = "interrupted" if ending.signal == signal.SIGINT else "terminated"
+        saved = f", and saved: {_remedy(run)}" if run else ""
+        raise Stopped(f"{how} after step {ending.step}{saved}", ending.signal)
     return run
 
 

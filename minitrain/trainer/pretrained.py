@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from minitrain.errors import UserError
+from minitrain.hub import gpt2
+from minitrain.hub.extras import optional
+from minitrain.hub.tensor_files import TensorFiles
+from minitrain.hub.tokenizer import BytePairs, Tokenizer
 from minitrain.model import GPT, GPTConfig
-from minitrain.trainer import gpt2
-from minitrain.trainer.config import UserError
-from minitrain.trainer.extras import optional
-from minitrain.trainer.files import TensorFiles
 from minitrain.trainer.run_folder import RunFolder
-from minitrain.trainer.tokenizer import BytePairs, Tokenizer
 
 SHORT_NAMES = {"gpt2": "openai-community/gpt2", "distilgpt2": "distilbert/distilgpt2"}
 

@@ -9,6 +9,7 @@ import torch
 
 from minitrain.activations.plan import Option, Plan, cheapest_plan, least_budget
 from minitrain.activations.recompute import Recompute
+from minitrain.errors import UserError
 from minitrain.measure.formulas import (
     FP32,
     INT64,
@@ -18,7 +19,7 @@ from minitrain.measure.formulas import (
     matmul_flops,
 )
 from minitrain.model import GPT, GPTConfig
-from minitrain.trainer.config import DTYPES, TrainConfig, UserError
+from minitrain.trainer.config import DTYPES, TrainConfig
 from minitrain.trainer.sizes import format_size, parse_size
 
 # The ways to run a block, and what each keeps of the work that it would do again.

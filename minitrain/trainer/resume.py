@@ -4,8 +4,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from minitrain.errors import UserError
 from minitrain.trainer.checkpoint import Checkpoint
-from minitrain.trainer.config import SHAPE, TrainConfig, UserError, torchrun_ranks
+from minitrain.trainer.config import SHAPE, TrainConfig, torchrun_ranks
 from minitrain.trainer.run_folder import RunFolder
 from minitrain.trainer.text import Corpus, source_name
 

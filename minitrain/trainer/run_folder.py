@@ -13,11 +13,13 @@ from typing import Any
 import filelock
 from torch import Tensor
 
+from minitrain.errors import UserError
+from minitrain.files import atomically, flush, is_vacant, write_text
+from minitrain.hub.tensor_files import TensorFiles, write_tensors
+from minitrain.hub.tokenizer import BytePairs, Bytes, Tokenizer
 from minitrain.model import GPT, GPTConfig
 from minitrain.trainer.checkpoint import Checkpoint, checkpoints_in, save_checkpoint, step_of
-from minitrain.trainer.config import TrainConfig, UserError
-from minitrain.trainer.files import TensorFiles, atomically, flush, write_tensors, write_text
-from minitrain.trainer.tokenizer import BytePairs, Bytes, Tokenizer
+from minitrain.trainer.config import TrainConfig
 
 FORMAT = 1
 
@@ -166,10 +168,6 @@ class RunFolder:
                 raise UserError(f"{self.weights_file} is another model's: --resume writes it again")
             tensor.copy_(files.read(prefix + name))
         return model
-
-
-def is_vacant(path: Path) -> bool:
-    return not path.exists() or (path.is_dir() and not any(path.iterdir()))
 
 
 def _settings_text(request: TrainConfig, config: TrainConfig) -> str:

@@ -4,15 +4,16 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from minitrain.errors import UserError
+from minitrain.hub.tokenizer import Bytes, Tokenizer
 from minitrain.parallel.materialise import Init
 from minitrain.trainer.checkpoint import Checkpoint, checkpoints_in
-from minitrain.trainer.config import SHAPE, TrainConfig, UserError, resolve
+from minitrain.trainer.config import SHAPE, TrainConfig, resolve
 from minitrain.trainer.fit import check_fit
 from minitrain.trainer.pretrained import Pretrained
 from minitrain.trainer.resume import check_continues, portable, resumed_request
 from minitrain.trainer.run_folder import RunFolder
 from minitrain.trainer.text import Corpus, tokenize
-from minitrain.trainer.tokenizer import Bytes, Tokenizer
 
 FINE_TUNING_LR = 1e-4  # the default for a new model would wreck a trained one
 

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from minitrain.corpus import read_pieces, standard_library
 from minitrain.data import split_tokens
-from minitrain.trainer.config import TrainConfig, UserError
-from minitrain.trainer.tokenizer import Tokenizer
+from minitrain.errors import UserError
+from minitrain.hub.tokenizer import Tokenizer
+from minitrain.trainer.config import TrainConfig
 
 
 @dataclass(frozen=True)

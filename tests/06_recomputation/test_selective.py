@@ -15,8 +15,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import minitrain as mt
 from minitrain.data import training_batch
+from minitrain.errors import UserError
 from minitrain.model import Block
-from minitrain.trainer.config import TrainConfig, UserError, resolve
+from minitrain.trainer.config import TrainConfig, resolve
 from minitrain.trainer.learner import Learner
 from minitrain.trainer.recomputation import choose_plan
 from minitrain.trainer.sizes import format_size, parse_size

@@ -15,7 +15,7 @@ from support import ROOT
 from minitrain.course import catalogue
 from minitrain.course.catalogue import load_tasks
 from minitrain.course.cutting import cut, plant
-from minitrain.trainer.config import UserError
+from minitrain.errors import UserError
 
 TASKS = load_tasks(ROOT)
 SCALER = Path("minitrain/precision/loss_scaler.py")

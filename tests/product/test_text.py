@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 from minitrain import corpus
 from minitrain.corpus import read_text
 from minitrain.data import training_batch
+from minitrain.hub.tokenizer import Bytes
 from minitrain.trainer.config import TrainConfig
 from minitrain.trainer.run_folder import RunFolder
 from minitrain.trainer.text import tokenize
-from minitrain.trainer.tokenizer import Bytes
 
 TEXTS = [
     "plain words\n",

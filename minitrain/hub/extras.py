@@ -3,7 +3,7 @@
 import importlib
 from typing import Any
 
-from minitrain.trainer.config import UserError
+from minitrain.errors import UserError
 
 
 def optional(name: str) -> Any:

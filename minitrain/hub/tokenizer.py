@@ -10,8 +10,8 @@ import torch
 from numpy.typing import NDArray
 
 from minitrain.data import decode
-from minitrain.trainer.config import UserError
-from minitrain.trainer.extras import optional
+from minitrain.errors import UserError
+from minitrain.hub.extras import optional
 
 END_OF_TEXT = "<|endoftext|>"
 

@@ -1,52 +1,11 @@
-"""Writing files so that a crash leaves the old or the new, and reading tensors one at a time."""
+"""The safetensors format: writing a file, and reading one tensor at a time."""
 
-import os
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from pathlib import Path
-from shutil import rmtree
 
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
-
-
-@contextmanager
-def atomically(path: Path) -> Iterator[Path]:
-    """Yield a place to write a file or a folder. It takes `path`'s name only if the block ends."""
-    draft = path.with_name(f".{path.name}.partial")
-    remove(draft)
-    try:
-        yield draft
-        for written in [*draft.iterdir(), draft] if draft.is_dir() else [draft]:
-            flush(written)  # or after a power cut the new name might be there, and the data not
-        draft.replace(path)
-        flush(path.parent)
-    finally:
-        remove(draft)
-
-
-def flush(path: Path) -> None:
-    """Wait until a file, or a folder's list of names, is on the disk."""
-    if os.name == "nt" and path.is_dir():
-        return
-    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def remove(path: Path) -> None:
-    if path.is_dir():
-        rmtree(path)
-    else:
-        path.unlink(missing_ok=True)
-
-
-def write_text(path: Path, text: str) -> None:
-    with atomically(path) as draft:
-        draft.write_bytes(text.encode())
 
 
 def write_tensors(path: Path, tensors: dict[str, Tensor], **notes: str) -> None:

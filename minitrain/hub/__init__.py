@@ -1,0 +1,1 @@
+"""Hugging Face's formats, in and out: configs, weights and tokenizers."""

@@ -1,0 +1,38 @@
+"""What one technique has made of a parameter, noted where the other techniques can look it up."""
+
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
+from torch.utils.weak import WeakIdKeyDictionary
+
+# Masters are noted here, not on the model, which can therefore still be copied and pickled.
+_master_of = WeakIdKeyDictionary()
+
+
+def master_of(weight: Tensor) -> Tensor:
+    """Return the tensor that collects the gradients of `weight`: its master, or else itself."""
+    return _master_of.get(weight, weight)
+
+
+def mark_as_shard(parameter: Tensor) -> None:
+    _notice_fused_steps()
+    parameter.is_shard = True  # type: ignore[attr-defined]
+
+
+def is_shard(parameter: Tensor) -> bool:
+    return getattr(parameter, "is_shard", False)
+
+
+@cache
+def _notice_fused_steps() -> None:
+    """Move a shard's version at every step. A fused optimizer changes it without doing so."""
+
+    def bump_versions(optimizer: Optimizer, *_: Any) -> None:
+        parameters = (p for group in optimizer.param_groups for p in group["params"])
+        stepped = [p for p in parameters if is_shard(p) and p.grad is not None]
+        torch.autograd.graph.increment_version(stepped)
+
+    register_optimizer_step_post_hook(bump_versions)

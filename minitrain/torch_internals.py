@@ -1,0 +1,85 @@
+"""The private names of torch that minitrain relies on, each with the reason.
+
+A new release of torch may move any of them, and this is then the file to mend. Unless a comment
+says otherwise, torch 2.11, 2.13 and 2.14 all have them.
+
+Three lessons are about a private name, and spell it out: `parallel/unit.py` swaps a module's
+`_parameters` and reads a shard's `_version`, `parallel/pool.py` lends memory with
+`_swap_data_ptr_`, and `activations/keep.py` asks an operation's `_schema` whether it writes.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _python_dispatch, _pytree
+
+# The way to see every operation below autograd. It is documented, though its module is private.
+TorchDispatchMode = _python_dispatch.TorchDispatchMode
+
+# The type of `torch.ops.aten.gelu` and its like, for checking an argument.
+OpOverloadPacket = torch._ops.OpOverloadPacket
+
+# The common base of all batch norms, which stay in fp32 when the rest of a model is half.
+_BatchNorm = torch.nn.modules.batchnorm._BatchNorm
+
+# They walk through nested containers, including those that other libraries have registered.
+tree_map = _pytree.tree_map
+tree_leaves = _pytree.tree_leaves
+
+# It tells a tensor that only wraps others, and so has no memory of its own to measure.
+is_traceable_wrapper_subclass = _python_dispatch.is_traceable_wrapper_subclass
+
+# Nothing public says whether backward is running (the id is then not -1), or waits for its end.
+current_graph_task_id = torch._C._current_graph_task_id
+queue_callback = torch.autograd.Variable._execution_engine.queue_callback
+
+# `F.scaled_dot_product_attention` reaches a dispatch mode as one of these fused kernels.
+aten = torch.ops.aten
+CPU_ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu
+CPU_ATTENTION_BACKWARD = aten._scaled_dot_product_flash_attention_for_cpu_backward
+GPU_ATTENTIONS = {
+    aten._scaled_dot_product_flash_attention,
+    aten._scaled_dot_product_efficient_attention,
+    aten._scaled_dot_product_cudnn_attention,
+}
+
+# The methods that change the size of a living storage, which the memory meter has to follow.
+# torch 2.11 does not have the second.
+STORAGE_RESIZERS = [
+    name for name in ("resize_", "_swap_data_ptr_") if hasattr(torch.UntypedStorage, name)
+]
+
+
+def version_of(tensor: Tensor) -> int:
+    """Count the in-place changes of a tensor. Nothing else shows one without keeping a copy."""
+    return tensor._version
+
+
+def slots_of(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return the very dicts that hold a module's own parameters and its buffers.
+
+    Assigning to the attribute would refuse a plain tensor, which a gathered weight is.
+    """
+    return module._parameters, module._buffers
+
+
+def function_modes() -> list[Any]:
+    """List the `TorchFunctionMode`s that are on, for a recomputation to run under them again."""
+    return torch.overrides._get_current_function_mode_stack()
+
+
+def set_function_modes(modes: Iterable[Any]) -> None:
+    """Turn on just these. A `with` block could only add to those that are on already."""
+    for _ in function_modes():
+        torch.overrides._pop_mode()
+    for mode in modes:
+        torch.overrides._push_mode(mode)
+
+
+def onednn_supports(dtype: torch.dtype) -> bool:
+    """Ask what torch itself asks before it gives a half matmul to oneDNN's fast kernels."""
+    if dtype == torch.bfloat16:
+        return torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return torch.ops.mkldnn._is_mkldnn_fp16_supported()
