@@ -1,40 +1,24 @@
 """A minimal transformer trainer that builds its memory savings from scratch."""
 
-from minitrain.activations.recompute import Recompute, recompute
-from minitrain.measure.memory import measure_memory
-from minitrain.measure.timeline import record_timeline
-from minitrain.measure.traffic import measure_traffic
-from minitrain.model import GPT, GPTConfig
-from minitrain.optim import AdamW, clip_grad_norm_
-from minitrain.parallel.data_parallel import DataParallel
-from minitrain.parallel.launch import RankError, Ranks, launch
-from minitrain.parallel.lockstep import OutOfStepError
-from minitrain.parallel.overlap import Tuning
-from minitrain.parallel.sharded import Sharded
-from minitrain.precision.autocast import autocast
-from minitrain.precision.loss_scaler import LossScaler
-from minitrain.precision.master_weights import MasterWeights
-from minitrain.precision.tensor_cores import emulate_tensor_cores
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING
 
-__all__ = [
-    "GPT",
-    "AdamW",
-    "DataParallel",
-    "GPTConfig",
-    "LossScaler",
-    "MasterWeights",
-    "OutOfStepError",
-    "RankError",
-    "Ranks",
-    "Recompute",
-    "Sharded",
-    "Tuning",
-    "autocast",
-    "clip_grad_norm_",
-    "emulate_tensor_cores",
-    "launch",
-    "measure_memory",
-    "measure_traffic",
-    "recompute",
-    "record_timeline",
-]
+if TYPE_CHECKING:
+    from minitrain.api import *  # noqa: F403
+else:
+    # api.py has the names. It is imported when one is first used, because torch takes seconds to
+    # load, and the `minitrain course` commands do not need it.
+
+    def __getattr__(name: str) -> object:
+        if Path(__file__).with_name(f"{name}.py").is_file():
+            return import_module(f"minitrain.{name}")
+        api = import_module("minitrain.api")
+        globals().update({key: getattr(api, key) for key in api.__all__}, __all__=api.__all__)
+        if name not in globals():
+            raise AttributeError(f"module 'minitrain' has no attribute {name!r}")
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        __getattr__("__all__")
+        return list(globals())

@@ -10,7 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from minitrain.architectures import architecture_of
 from minitrain.errors import UserError
+from minitrain.files import is_vacant
+from minitrain.hub.export import export_model
 from minitrain.hub.tokenizer import Bytes
 from minitrain.planner import report
 from minitrain.planner.estimate import estimate_all
@@ -19,16 +22,17 @@ from minitrain.sampling import TEMPERATURE, generate
 from minitrain.terminal import printable
 from minitrain.trainer import compare as comparison
 from minitrain.trainer.config import check_seed
-from minitrain.trainer.export import export_run
 from minitrain.trainer.job import run_job
 from minitrain.trainer.run_folder import RunFolder
 from minitrain.trainer.text import tokenize
 
 
 def train(resume: bool = False, **flags: Any) -> None:
-    run = run_job(flags, resume)
-    if run is None:
-        return
+    if run := run_job(flags, resume):
+        show_results(run)
+
+
+def show_results(run: RunFolder) -> None:
     from minitrain.trainer.pictures import save_losses  # late, since matplotlib is slow to load
 
     metrics = run.metrics()
@@ -58,7 +62,11 @@ def sample(
 
 
 def export(run: Path, folder: Path) -> None:
-    export_run(RunFolder(run), folder)
+    if not is_vacant(folder):
+        raise UserError(f"{folder} is not an empty folder: choose another, or remove it")
+    trained = RunFolder(run)
+    spelling = architecture_of(trained.model_config()).hub
+    export_model(trained.load_model(), spelling, trained.tokenizer().to_json(), folder)
     print(f"transformers can now load {folder}, with AutoModelForCausalLM and AutoTokenizer")
 
 
@@ -68,9 +76,9 @@ def compare(**flags: Any) -> None:
     parameters, ranks = request.model.parameter_count, sides["plain"].ranks_in_words
     title = f"{parameters:,} parameters, {request.steps} steps, {ranks}"
     with tempfile.TemporaryDirectory(prefix="minitrain-", ignore_cleanup_errors=True) as scratch:
-        corpus = tokenize(request, Bytes(), Path(scratch))
+        corpus = tokenize(request.text, Bytes(), request.context, Path(scratch))
         folder = RunFolder.create(request, sides["all together"], prefix="compare-").path
-        print(f"Training {len(sides)} ways: {title}", flush=True)
+        print(f"Training {len(sides)} ways: {title}", *corpus.notes, sep="\n", flush=True)
         outcomes = comparison.run_sides(sides, corpus)
     print(comparison.table(outcomes))
     from minitrain.trainer.pictures import save_comparison

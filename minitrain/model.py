@@ -114,7 +114,8 @@ class GPT(nn.Module):
         for name, parameter in self.named_parameters():
             initialise(name, parameter, config)
 
-    def forward(self, tokens: Tensor) -> Tensor:
+    def hidden_states(self, tokens: Tensor) -> Tensor:
+        """Return a vector for each token: all that the model has made of the text up to there."""
         length = tokens.shape[1]
         if length > self.config.context:
             raise ValueError(f"{length} tokens do not fit a context of {self.config.context}")
@@ -122,7 +123,10 @@ class GPT(nn.Module):
         x = self.dropout(self.token_embedding(tokens) + self.position_embedding(positions))
         for block in self.blocks:
             x = block(x)
-        return F.linear(self.final_norm(x), self.token_embedding.weight)
+        return self.final_norm(x)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return F.linear(self.hidden_states(tokens), self.token_embedding.weight)
 
 
 def initialise(name: str, parameter: Tensor, config: GPTConfig) -> None:

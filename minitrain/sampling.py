@@ -1,16 +1,17 @@
 """Writing text with a trained model, one token at a time."""
 
+from typing import Any
+
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from minitrain.loss import evaluating
-from minitrain.model import GPT
 
 TEMPERATURE = 0.8
 
 
 def generate(
-    model: GPT, prompt: Tensor, length: int, temperature: float = TEMPERATURE, seed: int = 0
+    model: nn.Module, prompt: Tensor, length: int, temperature: float = TEMPERATURE, seed: int = 0
 ) -> Tensor:
     """Return the tokens of `prompt` followed by `length` new ones.
 
@@ -20,12 +21,13 @@ def generate(
         raise ValueError("the prompt needs at least one token")
     if not temperature >= 0:
         raise ValueError(f"temperature must be 0 or more, not {temperature}")
+    config: Any = model.config
     device = next(model.parameters()).device
     generator = torch.Generator().manual_seed(seed)
     tokens = prompt.tolist()
     with evaluating(model):
         for _ in range(length):
-            window = torch.tensor([tokens[-model.config.context :]], device=device)
+            window = torch.tensor([tokens[-config.context :]], device=device)
             logits = model(window)[0, -1].cpu().double()
             if temperature == 0:
                 tokens.append(int(logits.argmax()))

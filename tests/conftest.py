@@ -2,6 +2,7 @@
 
 import gc
 import os
+from contextlib import ExitStack
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -30,17 +31,25 @@ settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
 pytest.register_assert_rewrite("support")
 
 
-def pytest_configure():
+def pytest_configure(config):
     """In a course's workspace, an installed minitrain would pass every test for the learner."""
     own, found = Path(__file__).resolve().parents[1] / "minitrain", find_spec("minitrain")
     if not (found and found.origin and Path(found.origin).resolve().parent == own):
         raise pytest.UsageError(f"these tests are for {own}, which is missing or not imported")
+
+    # Ranks, and the checks of a course, then start without importing torch again.
+    from minitrain.forks.client import fork_server
+
+    stack = ExitStack()
+    stack.enter_context(fork_server())
+    config.add_cleanup(stack.close)
 
 
 def pytest_collection_modifyitems(items):
     for item in items:
         if SEED and is_hypothesis_test(item.obj):
             seed(SEED)(item.function)
+    gc.freeze()  # so that no later collection goes through all that torch has imported
 
 
 @pytest.fixture(autouse=True)

@@ -20,6 +20,29 @@ def side_by_side(ours, stock, tolerance, place=""):
             wrong = (~torch.isclose(ours, stock, **tolerance)).nonzero().tolist() or [[]]
             place += f"{wrong[0]}, the first of {len(wrong)} that differ"
             ours, stock = ours[tuple(wrong[0])], stock[tuple(wrong[0])]
+    return _lines(ours, stock, place)
+
+
+def other_bits(ours, stock, place=""):
+    """Describe the first number that is equal in value and not in bits, as -0.0 and 0.0 are."""
+    for key in _common_keys(ours, stock):
+        if difference := other_bits(ours[key], stock[key], f"{place}[{key!r}]"):
+            return difference
+    if isinstance(ours, float):
+        ours, stock = (torch.tensor(x, dtype=torch.float64) for x in (ours, stock))
+    if not (isinstance(ours, torch.Tensor) and ours.is_floating_point()):
+        return None
+    ours, stock = ours.detach().to_dense(), stock.detach().to_dense()
+    integers = getattr(torch, f"int{8 * ours.element_size()}")
+    # Which of the many NaNs an operation gives is up to the processor.
+    wrong = (ours.view(integers) != stock.view(integers)) & ~ours.isnan()
+    if not wrong.any():
+        return None
+    index = tuple(wrong.nonzero()[0].tolist())
+    return _lines(ours[index], stock[index], f"{place}{list(index) or ''}")
+
+
+def _lines(ours, stock, place):
     lines = [f"yours:     {_plain(ours)}", f"PyTorch's: {_plain(stock)}"]
     return "\n".join([f"at {place}", *lines] if place else lines)
 

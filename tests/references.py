@@ -21,6 +21,12 @@ def stock_checkpoint(fn, *args, **kwargs):
     return checkpoint(fn, *args, use_reentrant=False, **kwargs)
 
 
+def arithmetic_for(model):
+    """Emulate tensor cores if the model computes in half. In fp32 that would only cost time."""
+    types = {getattr(model, "compute_dtype", None), *(p.dtype for p in model.parameters())}
+    return mt.emulate_tensor_cores() if types & {torch.float16, torch.bfloat16} else nullcontext()
+
+
 def train(model, optimizer, micro_batches=1, no_sync=False):
     """Take a few steps, each rank on its own data. `no_sync` covers all but a last micro-batch."""
     batch = getattr(model, "module", model).batch
@@ -29,7 +35,7 @@ def train(model, optimizer, micro_batches=1, no_sync=False):
         indices = range(rank, micro_batches * nproc, nproc)
         for index in indices:
             syncing = model.no_sync() if no_sync and index != indices[-1] else nullcontext()
-            with syncing, mt.emulate_tensor_cores():
+            with syncing, arithmetic_for(model):
                 model(batch(step, index)).backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -40,6 +46,7 @@ def stock_fully_shard(model, dtype, units, **options):
     policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32)
     for module in [*units, model]:
         fully_shard(module, mesh=mesh, mp_policy=policy, **options)
+    model.compute_dtype = dtype  # as `Sharded` has it
     return model
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import torch
-from differences import side_by_side
+from differences import other_bits, side_by_side
 from hypothesis import strategies as st
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -111,8 +111,10 @@ def assert_close(ours, stock, rtol, atol=0, equal_nan=False):
 
 
 def assert_same_bits(ours, stock, equal_nan=False):
-    """Compare tensors, or lists or dicts of them, with no tolerance."""
+    """Compare tensors, or lists or dicts of them, bit for bit. So -0.0 is not 0.0."""
     assert_close(ours, stock, rtol=0, equal_nan=equal_nan)
+    if difference := other_bits(ours, stock):
+        raise AssertionError(difference)
 
 
 def assert_same_in_float64(ours, stock):

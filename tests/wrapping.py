@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from references import STEPS, train
+from references import STEPS, arithmetic_for, train
 from support import Awkward
 from torch import nn
 
@@ -91,7 +91,7 @@ def trained_alone(model, micro_batches, dtype=None, divisor=1):
     optimizer = mt.AdamW(masters.parameters(), lr=0.01)
     for step in range(STEPS):
         for index in range(micro_batches):
-            with mt.emulate_tensor_cores():
+            with arithmetic_for(model):
                 (model(model.batch(step, index)) / divisor).backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -102,7 +102,7 @@ def trained_alone(model, micro_batches, dtype=None, divisor=1):
 
 def gpt_backward(model, last=True):
     """Run one micro-batch of a wrapped `LARGE` GPT."""
-    with nullcontext() if last else model.no_sync(), mt.emulate_tensor_cores():
+    with nullcontext() if last else model.no_sync(), arithmetic_for(model):
         model(torch.full((1, LARGE.context), dist.get_rank())).float().mean().backward()
 
 

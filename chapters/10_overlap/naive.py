@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.profiler import profile
 
 import minitrain as mt
-from minitrain.parallel.transfer import Transfer
+from minitrain.parallel.transfer import observing
 from minitrain.parallel.unit import Unit
 
 
@@ -60,14 +60,14 @@ LADDER = {
 def count_work(step):
     """Count what an fp32 step asks of the allocator, copies, and starts on the network."""
     os.environ["KINETO_LOG_LEVEL"] = "6"  # or the profiler announces every start and stop
-    counts, start = Counter(), Transfer.__init__
+    counts = Counter()
 
-    def counted(*args):
+    def count(transfer, wait):
         counts["transfers"] += 1
-        start(*args)
+        return wait
 
     with (
-        patch.object(Transfer, "__init__", counted),
+        observing(count),
         profile(profile_memory=True, record_shapes=True) as profiler,
     ):
         step()

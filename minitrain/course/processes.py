@@ -2,7 +2,6 @@
 
 import os
 import signal
-import subprocess
 import sys
 import threading
 import time
@@ -15,6 +14,8 @@ from typing import Any, TypeVar
 
 import psutil
 
+from minitrain.forks.client import Process, fork_server, start_python
+
 T = TypeVar("T")
 
 MEMORY_LIMIT = 4 * 10**9  # bytes, in any one process; a correct solution needs a tenth of that
@@ -24,22 +25,18 @@ _interrupted = threading.Event()
 
 
 def run_limited(
-    command: list[str], folder: Path, environment: dict[str, str], seconds: float
+    code: str, arguments: list[str], folder: Path, environment: dict[str, str], seconds: float
 ) -> str | None:
-    """Run a command, and say which limit stopped it, if one did. Its output is thrown away."""
-    mark, deadline = uuid.uuid4().hex, time.monotonic() + seconds
-    process = subprocess.Popen(
-        command,
-        cwd=folder,
-        env=environment | {MARK: mark},
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.DEVNULL,
-        start_new_session=True,
-    )
+    """Run Python code, and say which limit stopped it, if one did. Its output is thrown away."""
+    mark = uuid.uuid4().hex
+    with open(os.devnull, "r+b") as nowhere:
+        streams = (nowhere.fileno(),) * 3
+        environment = environment | {MARK: mark}
+        process = start_python(code, arguments, environment, streams, folder, own_session=True)
+    deadline = time.monotonic() + seconds
     try:
         while process.poll() is None:
-            if _interrupted.wait(0.2) or time.monotonic() > deadline:
+            if _interrupted.wait(0.1) or time.monotonic() > deadline:
                 return "time"
             if _largest_memory(process.pid) > MEMORY_LIMIT:
                 return "memory"
@@ -60,16 +57,17 @@ def in_parallel(work: Iterable[Callable[[], T]], jobs: int) -> Iterator[Iterator
     signals = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
     # Under nohup, SIGHUP is ignored and has to stay so.
     fatal = [number for number in signals if signal.getsignal(number) == signal.SIG_DFL]
-    try:
-        for number in fatal:
-            signal.signal(number, interrupt)
-        yield pool.map(lambda piece: piece(), work)
-    finally:
-        _interrupted.set()
-        pool.shutdown(cancel_futures=True)
-        _interrupted.clear()
-        for number in fatal:
-            signal.signal(number, signal.SIG_DFL)
+    with fork_server():
+        try:
+            for number in fatal:
+                signal.signal(number, interrupt)
+            yield pool.map(lambda piece: piece(), work)
+        finally:
+            _interrupted.set()
+            pool.shutdown(cancel_futures=True)
+            _interrupted.clear()
+            for number in fatal:
+                signal.signal(number, signal.SIG_DFL)
 
 
 def _largest_memory(pid: int) -> int:
@@ -79,7 +77,7 @@ def _largest_memory(pid: int) -> int:
     return 0
 
 
-def _kill_all(process: subprocess.Popen[bytes], mark: str) -> None:
+def _kill_all(process: Process, mark: str) -> None:
     if sys.platform != "win32":
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(process.pid, signal.SIGKILL)

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import sys
 import tempfile
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -18,6 +17,7 @@ from minitrain.course.processes import MEMORY_LIMIT, run_limited
 from minitrain.course.tree import Tree, write_tree
 from minitrain.errors import UserError
 
+PYTEST = "import pytest; raise SystemExit(pytest.main())"
 FRAME = re.compile(r'File ".*[\\/](minitrain[\\/][\w\\/]+\.py)", line (\d+)')
 GLOO_NOISE = re.compile(r"\[\S+\.cc:\d+\] |\. This is typically caused.*")
 MEANINGS = {
@@ -67,12 +67,11 @@ def run_in_copy(tree: Tree, task: Task, settings: Settings) -> Outcome:
 def run_task(root: Path, task: Task, settings: Settings) -> Outcome:
     """A task passes only on word that all its tests did. An exit status of 0 proves nothing."""
     with tempfile.TemporaryDirectory(prefix="minitrain-", ignore_cleanup_errors=True) as folder:
-        command = [sys.executable, "-m", "pytest", task.tests, "-x", "--capture=no", "--tb=no"]
-        command += ["-p", "verdict", "-p", "no:cacheprovider", "-p", "no:faulthandler"]
+        flags = [task.tests, "-x", "--capture=no", "--tb=no"]
+        flags += ["-p", "verdict", "-p", "no:cacheprovider", "-p", "no:faulthandler"]
+        environment = _environment(root, folder, settings)
         # The process stops itself on time, to say where it was. Ours is the second line of defence.
-        limit = run_limited(
-            command, root, _environment(root, folder, settings), settings.time_limit + 5
-        )
+        limit = run_limited(PYTEST, flags, root, environment, settings.time_limit + 5)
         stack, verdict = (_read(Path(folder, name)) for name in ("stack.txt", "verdict.json"))
 
     try:

@@ -1,7 +1,8 @@
 """Choosing the solution files among whatever a student has handed in."""
 
-import codecs
+import io
 import json
+import tokenize
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -12,6 +13,7 @@ from minitrain.course.packing import Found, read_packed
 from minitrain.course.roster import plain_name, student_in
 from minitrain.course.tree import Tree
 from minitrain.course.workspace import MANIFEST
+from minitrain.text_encoding import find_encoding
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,7 @@ def choose_files(
         eligible = eligible or [p for p in copies if not same_code(found[p], reference[file])]
         best = _likeliest(PurePosixPath(file), handed_out[file], eligible, found)
         if len({found[place] for place in best}) == 1:
-            submission.files[file] = _as_utf8(found[best[0]])
+            submission.files[file] = _importable(found[best[0]])
             if others := [place for place in eligible if found[place] != found[best[0]]]:
                 submission.doubts[file] = f"Graded {best[0]}, and not {_some(others)}."
         elif best:
@@ -98,10 +100,12 @@ def _likeliest(
     return [place for place in copies if merit(place) == best]
 
 
-def _as_utf8(content: bytes) -> bytes:
-    """PowerShell's `>` writes UTF-16, which Python cannot import."""
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return content.decode("utf-16", errors="replace").encode()
+def _importable(content: bytes) -> bytes:
+    """Python reads UTF-8, or what a file declares. PowerShell's `>`, for one, writes UTF-16."""
+    text = content.decode(find_encoding(content), errors="replace")
+    with suppress(SyntaxError, LookupError):  # a wrong declaration, which the tests will report
+        declared, _ = tokenize.detect_encoding(io.BytesIO(text.encode()).readline)
+        content = text.encode(declared.removesuffix("-sig"), errors="replace")
     return content
 
 

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from minitrain.model import GPTConfig
 
+PREFIX = "transformer."
 NAMES = {
     "token_embedding.": "wte.",
     "position_embedding.": "wpe.",
@@ -48,8 +49,6 @@ def turned(name: str, tensor: Tensor) -> Tensor:
 
 def our_config(theirs: dict[str, Any]) -> GPTConfig:
     """Read a config.json, or raise `ValueError` saying why our GPT cannot be that model."""
-    if theirs.get("model_type") != "gpt2":
-        raise ValueError(f"its model_type is {theirs.get('model_type')!r}, not 'gpt2'")
     sizes = {ours: theirs.get(key, default) for ours, (key, default) in SIZES.items()}
     if not all(isinstance(size, int) for size in sizes.values()):
         raise ValueError("its sizes are not all whole numbers")

@@ -1,5 +1,7 @@
 """What training a GPT should take, worked out on paper. Chapter 2 derives the terms for memory."""
 
+from typing import Any
+
 import torch
 
 from minitrain.model import GPTConfig
@@ -84,6 +86,9 @@ def matmul_flops(weights: int, tokens: int) -> int:
     return 2 * weights * tokens
 
 
-def attention_flops(config: GPTConfig, tokens: int) -> int:
-    """Return the FLOPs of one block's scores and weighted means in forward, the masked ones too."""
+def attention_flops(config: Any, tokens: int) -> int:
+    """Return the FLOPs of one block's scores and weighted means in forward, the masked ones too.
+
+    `config` is that of any transformer: it needs only a `context` and a `width`.
+    """
     return 4 * config.context * config.width * tokens

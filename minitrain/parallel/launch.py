@@ -1,24 +1,24 @@
 """Run a function on several ranks of this machine, from a script, a test or a notebook.
 
-Each rank is a fresh Python process. It reads jobs from its standard input and writes each result
+Each rank is a Python process. It reads jobs from its standard input, and writes each result
 into a private folder, in which the ranks also find each other. No port is fixed.
 """
 
 import os
 import pickle
-import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, BinaryIO, Self, TypeVar
 
 import cloudpickle
 import psutil
 
 from minitrain.errors import RankError
+from minitrain.forks.client import Process, start_python
 from minitrain.parallel.worker import Failure, result_path
 
 T = TypeVar("T")
@@ -58,12 +58,17 @@ class Ranks:
                 raise ValueError(f"{name} must be positive, not {value}")
         self.nproc = nproc
         self._folder = tempfile.TemporaryDirectory(prefix="minitrain-", ignore_cleanup_errors=True)
-        self._processes: list[subprocess.Popen[bytes]] = []
-        command = [sys.executable, "-P", "-c", _START_RANK, self._folder.name, device, str(timeout)]
+        self._processes: list[Process] = []
+        self._inboxes: list[BinaryIO] = []
+        arguments = [self._folder.name, device, str(timeout)]
         for rank in range(nproc):
-            environment = _environment(rank, nproc, threads)
-            process = subprocess.Popen(command, stdin=subprocess.PIPE, env=environment)
-            self._processes.append(process)
+            theirs, ours = os.pipe()
+            self._inboxes.append(os.fdopen(ours, "wb"))
+            environment, streams = _environment(rank, nproc, threads), (theirs, None, None)
+            self._processes.append(  # CUDA does not survive a fork
+                start_python(_START_RANK, arguments, environment, streams, may_fork=device == "cpu")
+            )
+            os.close(theirs)
 
     def run(self, fn: Callable[..., T], *args: Any) -> list[T]:
         """Run `fn(*args)` on every rank, and return the results in rank order."""
@@ -71,11 +76,10 @@ class Ranks:
             raise RuntimeError("these ranks are closed: start new ones")
         job = cloudpickle.dumps((fn, args))  # unlike pickle, it can send closures and lambdas
         try:
-            for process in self._processes:
-                assert process.stdin is not None
+            for inbox in self._inboxes:
                 with suppress(OSError):  # a dead rank is reported by `_collect`
-                    pickle.dump(job, process.stdin)
-                    process.stdin.flush()
+                    pickle.dump(job, inbox)
+                    inbox.flush()
             return self._collect()
         except BaseException:
             self.close()
@@ -90,10 +94,9 @@ class Ranks:
         """Stop the processes."""
         for process in self._processes:
             process.kill()
-        for process in self._processes:
-            assert process.stdin is not None
+        for process, inbox in zip(self._processes, self._inboxes, strict=False):
             with suppress(OSError):
-                process.stdin.close()
+                inbox.close()
             process.wait()
         self._processes = []
         self._folder.cleanup()

@@ -1,47 +1,26 @@
-"""The sizes of a transformer that its cost depends on, for GPT-2's design and for Llama's."""
+"""The sizes of the model that a question names: a published one, a config.json, or a count.
+
+A model that the trainer does not have is described as the GPT of its shape, plus how it differs.
+"""
 
 import json
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from minitrain.hub.gpt2 import our_config
+from minitrain.architectures import ARCHITECTURES, architecture_of, from_hub
+from minitrain.architectures.interface import ModelConfig, Sizes
 from minitrain.model import GPTConfig
+from minitrain.trainer.run_folder import is_run, model_config_in
 from minitrain.trainer.sizes import parse_count
 
 
-@dataclass(frozen=True)
-class Architecture:
-    """`config` is the GPT of the same shape. The other fields say how this model differs."""
-
-    config: GPTConfig
-    parameters: int
-    root: int  # the parameters outside the blocks
-    matrices: int  # a block's weights in linear layers
-    hidden: int  # the width inside the MLP
-    extra_saved: int = 0  # numbers that a block saves for each token, beyond the GPT's
-
-    @property
-    def block(self) -> int:
-        return (self.parameters - self.root) // self.config.layers
-
-    @property
-    def head(self) -> int:
-        """The weights of the output layer."""
-        return self.config.vocab_size * self.config.width
-
-    def with_context(self, context: int) -> "Architecture":
-        return replace(self, config=replace(self.config, context=context))
+def gpt(config: ModelConfig) -> Sizes:
+    """Return the sizes of a model that the trainer can train."""
+    return architecture_of(config).sizes(config)
 
 
-def gpt(config: GPTConfig) -> Architecture:
-    root = (config.vocab_size + config.context + 2) * config.width
-    return Architecture(
-        config, config.parameter_count, root, 12 * config.width**2, 4 * config.width
-    )
-
-
-def llama(config: GPTConfig, key_heads: int, hidden: int, tied: bool = False) -> Architecture:
+def llama(config: GPTConfig, key_heads: int, hidden: int, tied: bool = False) -> Sizes:
     """No biases or position embeddings; heads share keys and values; the MLP has three matrices."""
     width, keys = config.width, config.width // config.heads * key_heads
     matrices = 2 * width * (width + keys) + 3 * width * hidden
@@ -49,10 +28,10 @@ def llama(config: GPTConfig, key_heads: int, hidden: int, tied: bool = False) ->
     parameters = config.layers * (matrices + 2 * width) + root
     # Its MLP saves four vectors of `hidden` numbers, where the GPT's saves two of 4 x width.
     extra_saved = 2 * (keys - width) + 4 * hidden - 8 * width
-    return Architecture(config, parameters, root, matrices, hidden, extra_saved)
+    return Sizes(config, parameters, root, matrices, hidden, extra_saved)
 
 
-def of_size(parameters: int) -> Architecture:
+def of_size(parameters: int) -> Sizes:
     """Guess a GPT's shape from its size alone: about one block for every 128 of width."""
     if not 10**6 <= parameters <= 10**15:
         raise ValueError(f"{parameters:,} parameters are out of range: use 1M to 1000T")
@@ -62,7 +41,7 @@ def of_size(parameters: int) -> Architecture:
     root = vocabulary * width
     layers = max(1, round((parameters - root) / (12 * width**2)))
     config = GPTConfig(vocabulary, 2048, layers, heads, width)
-    return Architecture(config, parameters, root, (parameters - root) // layers, 4 * width)
+    return Sizes(config, parameters, root, (parameters - root) // layers, 4 * width)
 
 
 PRESETS = {
@@ -78,7 +57,7 @@ PRESETS = {
 }
 
 
-def find_architecture(name: str) -> Architecture:
+def find_architecture(name: str) -> Sizes:
     """Read a preset, a config.json or its folder, or a count. Raise `ValueError` for the rest."""
     for preset, architecture in PRESETS.items():
         if _plain(preset) == _plain(name):
@@ -100,11 +79,11 @@ def find_architecture(name: str) -> Architecture:
     return of_size(count)
 
 
-def _from_config(record: dict[str, Any]) -> Architecture:
-    if "format" in record and "train" in record:  # a run of ours
-        return gpt(GPTConfig(**record["model"] | {"dropout": 0.0}))
-    if record["model_type"] == "gpt2":
-        return gpt(our_config(record))
+def _from_config(record: dict[str, Any]) -> Sizes:
+    if is_run(record):
+        return gpt(replace(model_config_in(record), dropout=0.0))
+    if record["model_type"] in ARCHITECTURES:
+        return gpt(from_hub(record))
     if record["model_type"] not in ("llama", "mistral"):
         raise ValueError(f"its model_type is {record['model_type']!r}, not gpt2, llama or mistral")
     keys = ("vocab_size", "max_position_embeddings", "num_hidden_layers", "num_attention_heads")

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 from itertools import product
 
+from minitrain.architectures.interface import Sizes
 from minitrain.measure.formulas import attention_flops, matmul_flops
-from minitrain.planner.architecture import Architecture
 from minitrain.planner.job import Job, Mix
 from minitrain.planner.peak import gradient_size, peak_memory
 
@@ -24,7 +24,7 @@ class Estimate:
         return sum(self.memory.values())
 
 
-def flops_a_token(model: Architecture, recompute: str = "none") -> int:
+def flops_a_token(model: Sizes, recompute: str = "none") -> int:
     """Backward does two products for each of forward's. Recomputation repeats all but the last."""
     layers, attention = model.config.layers, attention_flops(model.config, 1)
     forward = matmul_flops(layers * model.matrices + model.head, 1) + layers * attention

@@ -12,7 +12,7 @@ from minitrain.planner.estimate import Estimate, estimate
 from minitrain.planner.job import Hardware, Mix
 from minitrain.planner.question import Question
 from minitrain.precision.native import has_fast_matmul
-from minitrain.trainer.config import DTYPES, TrainConfig
+from minitrain.trainer.config import Settings, TrainConfig
 from minitrain.trainer.fit import machine_memory
 from minitrain.trainer.learner import Learner
 
@@ -22,8 +22,8 @@ LLAMA_2_HOURS = {"7b": 184_320, "13b": 368_640, "34b": 1_038_336, "70b": 1_720_3
 
 def estimate_here(config: TrainConfig) -> Estimate:
     """Estimate a resolved config's run on the CPU, taking a rank to do 20 GFLOP a second."""
-    assert config.nproc and config.micro_batch and config.recompute and config.zero is not None
-    emulated = not has_fast_matmul(DTYPES[config.precision])
+    config = Settings.of(config)
+    emulated = not has_fast_matmul(config.dtype)
     job = replace(
         Question().job(),
         model=gpt(config.model).with_context(config.context),

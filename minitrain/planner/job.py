@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from minitrain.planner.architecture import Architecture
+from minitrain.architectures.interface import Sizes
 from minitrain.trainer.config import DTYPES
 
 
@@ -19,7 +19,7 @@ class Hardware:
 
 @dataclass(frozen=True)
 class Job:
-    model: Architecture
+    model: Sizes
     tokens: int
     batch_size: int  # sequences a step, all devices together
     micro_batch: int | None  # None for the largest that fits

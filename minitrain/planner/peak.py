@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from minitrain.measure.formulas import FP32, activation_bytes, state_bytes
+from minitrain.architectures import architecture_of
+from minitrain.measure.formulas import FP32, state_bytes
 from minitrain.measure.kinds import KINDS
 from minitrain.parallel.data_parallel import BUCKET_BYTES
 from minitrain.planner.job import Job, Mix
-from minitrain.trainer.recomputation import block_options
 
 
 def peak_memory(job: Job, mix: Mix) -> dict[str, int]:
@@ -52,8 +52,9 @@ def _moments_of_backward(job: Job, mix: Mix) -> Iterator[tuple[float, float, flo
     logits, matrix = tokens * config.vocab_size, model.hidden * config.width
     widened = FP32 if job.hardware.emulates_half and size < FP32 else 0
 
-    options = {o.name: o.stored for o in block_options(config, mix.micro_batch, mix.dtype)}
-    ends = activation_bytes(config, mix.micro_batch, mix.dtype) - config.layers * options["none"]
+    formulas, step = architecture_of(config), (config, mix.micro_batch, mix.dtype)
+    options = {option.name: option.stored for option in formulas.block_options(*step)}
+    ends = sum(formulas.outer_bytes(*step))
     whole = options["none"] + tokens * model.extra_saved * size
     stored = {"none": whole, "selective": options["attention"], "full": options["full"]}
     kept, last = stored[mix.recompute], options["full"] if mix.recompute == "full" else whole

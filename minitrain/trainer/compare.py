@@ -13,7 +13,7 @@ from minitrain.errors import UserError
 from minitrain.measure.memory import measure_memory
 from minitrain.measure.traffic import measure_traffic
 from minitrain.parallel.launch import launch
-from minitrain.trainer.config import TIMEOUT, TrainConfig, resolve, torchrun_ranks
+from minitrain.trainer.config import TIMEOUT, Settings, TrainConfig, resolve, torchrun_ranks
 from minitrain.trainer.fit import check_fit
 from minitrain.trainer.learner import Learner
 from minitrain.trainer.loop import QUICK_EVALUATION
@@ -26,6 +26,7 @@ DEFAULTS = TrainConfig(
 FLAGS = {
     *("data", "out", "steps", "seed", "lr", "clip", "dropout", "layers", "heads", "width"),
     *("context", "batch_size", "micro_batch", "precision", "nproc", "threads", "device"),
+    "encoding",
 }
 FEWEST_STEPS = 4  # one to warm up, one to time, and one for each meter, since they slow it down
 
@@ -40,29 +41,28 @@ class Outcome:
     val_loss: float
 
 
-def make_sides(request: TrainConfig) -> dict[str, TrainConfig]:
+def make_sides(request: TrainConfig) -> dict[str, Settings]:
     """Return each side's settings, or raise `UserError`."""
     if torchrun_ranks():
         raise UserError("compare starts its own ranks: run it without torchrun")
     if request.steps < FEWEST_STEPS:
         raise UserError(f"--steps is {request.steps}: use {FEWEST_STEPS} or more")
     plain = replace(request, precision="fp32", recompute="none", zero=0)
-    sides = {
+    requests = {
         "plain": plain,
         request.precision: replace(plain, precision=request.precision),
         "recomputation": replace(plain, recompute="full"),
         "ZeRO-3": replace(plain, zero=3),
         "all together": replace(request, recompute="full", zero=3),
     }
-    sides = {name: resolve(config) for name, config in sides.items()}
+    sides = {name: resolve(config) for name, config in requests.items()}
     check_fit(sides["plain"])
     return sides
 
 
-def run_sides(sides: dict[str, TrainConfig], corpus: Corpus) -> dict[str, Outcome]:
+def run_sides(sides: dict[str, Settings], corpus: Corpus) -> dict[str, Outcome]:
     """Return the figures of the rank that held the most."""
     plain = sides["plain"]
-    assert plain.nproc and plain.threads and plain.device
     ranks = launch(
         lambda: _train_in_turn(sides, corpus),
         nproc=plain.nproc,
@@ -87,7 +87,7 @@ def table(outcomes: dict[str, Outcome]) -> str:
     return "\n".join(lines)
 
 
-def _train_in_turn(sides: dict[str, TrainConfig], corpus: Corpus) -> dict[str, Outcome] | str:
+def _train_in_turn(sides: dict[str, Settings], corpus: Corpus) -> dict[str, Outcome] | str:
     """The sides take each step one after another, so that a busy machine slows them all alike."""
     config, (training, validation) = sides["plain"], corpus.open()
     learners = {name: Learner(settings) for name, settings in sides.items()}

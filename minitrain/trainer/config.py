@@ -2,17 +2,22 @@
 
 import math
 import os
-from dataclasses import dataclass, field, replace
+from dataclasses import KW_ONLY, asdict, dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import psutil
 import torch
 
+from minitrain.architectures import ARCHITECTURES, DEFAULT
+from minitrain.architectures.interface import ModelConfig
 from minitrain.errors import UserError
-from minitrain.model import GPTConfig
+from minitrain.trainer.recomputation import BlockPlan, gpt_options, plan_by_rule, plan_within
+from minitrain.trainer.text import Text
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 SHAPE = ("layers", "heads", "width")
+SMALL: ModelConfig = ARCHITECTURES[DEFAULT].config()  # the model that no flag has changed
 TIMEOUT = 600  # seconds that a rank waits for the others
 
 
@@ -33,11 +38,11 @@ class TrainConfig:
     seed: int = flag(0, int, "decides the initial weights, the batches and dropout")
     lr: float = flag(3e-3, float, "the peak learning rate; 0.0001 with --init-from")
     clip: float = flag(1.0, float, "the largest gradient norm; 0 turns clipping off")
-    dropout: float = flag(GPTConfig.dropout, float, "the share of activations dropped")
-    layers: int = flag(GPTConfig.layers, int, "transformer blocks")
-    heads: int = flag(GPTConfig.heads, int, "attention heads in a block")
-    width: int = flag(GPTConfig.width, int, "the length of the vector that stands for a token")
-    context: int = flag(GPTConfig.context, int, "tokens in a sequence")
+    dropout: float = flag(SMALL.dropout, float, "the share of activations dropped")
+    layers: int = flag(SMALL.layers, int, "transformer blocks")
+    heads: int = flag(SMALL.heads, int, "attention heads in a block")
+    width: int = flag(SMALL.width, int, "the length of the vector that stands for a token")
+    context: int = flag(SMALL.context, int, "tokens in a sequence")
     batch_size: int = flag(12, int, "sequences a step, all ranks together")
     micro_batch: int | None = flag(None, int, "sequences at once on a rank (default: its share)")
     precision: str = flag("fp32", str, "the type that the model computes in", choices=list(DTYPES))
@@ -67,23 +72,66 @@ class TrainConfig:
         metavar="NAME_OR_DIR",
     )
     # These are not flags. They come from the model that --init-from names.
-    vocab_size: int = GPTConfig.vocab_size
+    vocab_size: int = SMALL.vocab_size
     positions: int | None = None  # it may have more than a training sequence uses
+    # Later fields are given by name, so the order of those above stays as programs know it.
+    _: KW_ONLY
+    architecture: str = DEFAULT
+    model_options: dict[str, Any] = field(default_factory=dict, hash=False)  # its further fields
+    encoding: str | None = flag(
+        None, str, "how --data was saved, such as cp1252 (default: detected)", metavar="NAME"
+    )
 
     @property
-    def model(self) -> GPTConfig:
-        return GPTConfig(
+    def model(self) -> ModelConfig:
+        return ARCHITECTURES[self.architecture].config(
             vocab_size=self.vocab_size,
             context=self.positions or self.context,
             layers=self.layers,
             heads=self.heads,
             width=self.width,
             dropout=self.dropout,
+            **self.model_options,
         )
+
+    @property
+    def text(self) -> Text:
+        return Text(self.data, self.encoding)
 
     @property
     def ranks_in_words(self) -> str:
         return f"{self.nproc} rank{'' if self.nproc == 1 else 's'} on {self.device}"
+
+
+@dataclass(frozen=True)
+class Settings(TrainConfig):
+    """What `resolve` makes of a `TrainConfig`: nothing is left open."""
+
+    _: KW_ONLY
+    micro_batch: int
+    recompute: str
+    zero: int
+    nproc: int
+    threads: int
+    device: str
+
+    @staticmethod
+    def of(config: TrainConfig) -> "Settings":
+        return config if isinstance(config, Settings) else resolve(config)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return DTYPES[self.precision]
+
+    @cached_property
+    def plan(self) -> BlockPlan:
+        """What to recompute. It raises `UserError` if nothing fits the budget."""
+        model = replace(self.model, context=self.context)
+        stages = gpt_options(model, self.micro_batch, self.dtype, self.batch_size)
+        if self.activation_budget is not None and self.recompute == "selective":
+            return plan_within(stages, self.activation_budget)
+        fused_attention = self.device != "cpu" or not self.dropout
+        return plan_by_rule(stages, self.recompute, fused_attention)
 
 
 def torchrun_ranks() -> int | None:
@@ -97,7 +145,7 @@ def local_ranks(nproc: int) -> int:
     return int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if torchrun_ranks() else nproc
 
 
-def resolve(config: TrainConfig) -> TrainConfig:
+def resolve(config: TrainConfig) -> Settings:
     """Return `config` with its defaults filled in, or raise `UserError`."""
     _check_ranges(config)
     started = torchrun_ranks()
@@ -113,7 +161,7 @@ def resolve(config: TrainConfig) -> TrainConfig:
             f"--activation-budget plans the recomputation: omit --recompute {config.recompute}"
         )
     return replace(
-        config,
+        Settings(**asdict(config)),
         recompute=config.recompute or ("none" if config.activation_budget is None else "selective"),
         nproc=nproc,
         zero=zero,

@@ -6,20 +6,18 @@ import psutil
 
 from minitrain.errors import UserError
 from minitrain.measure.formulas import state_bytes
-from minitrain.trainer.config import DTYPES, TrainConfig, local_ranks
-from minitrain.trainer.recomputation import peak_activations
+from minitrain.trainer.config import Settings, local_ranks
 
 CONTAINER_LIMITS = ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"]
 
 
-def check_fit(config: TrainConfig) -> None:
+def check_fit(config: Settings) -> None:
     """The estimate is a floor: it leaves out temporaries, and Python itself."""
-    assert config.nproc and config.micro_batch and config.zero is not None
     ranks = local_ranks(config.nproc)
-    activations = ranks * peak_activations(config)  # on any device, this checks the budget
+    activations = ranks * config.plan.peak  # on any device, this checks the budget
     if config.device != "cpu":
         return
-    held = state_bytes(config.model, DTYPES[config.precision], config.zero, config.nproc)
+    held = state_bytes(config.model.parameter_count, config.dtype, config.zero, config.nproc)
     state = ranks * sum(held.values())
     # Without accumulation, gradients appear only as fast as activations go.
     needed, present = max(state, state - ranks * held["gradients"] + activations), machine_memory()

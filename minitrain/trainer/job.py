@@ -15,12 +15,11 @@ from minitrain.parallel.group import join_group
 from minitrain.parallel.launch import launch
 from minitrain.trainer.config import TIMEOUT, torchrun_ranks
 from minitrain.trainer.loop import Ending, train
-from minitrain.trainer.recomputation import choose_plan, describe_plan
+from minitrain.trainer.recomputation import describe_plan
 from minitrain.trainer.resume import changes, find_run
 from minitrain.trainer.run_folder import RunFolder
 from minitrain.trainer.setup import Setup, prepare
 from minitrain.trainer.stop import StopRequest
-from minitrain.trainer.text import source_name
 
 
 def run_job(flags: dict[str, Any], resume: bool = False) -> RunFolder | None:
@@ -74,7 +73,6 @@ def _record(setup: Setup, run: RunFolder) -> None:
 
 def _train_on_ranks(setup: Setup, run: RunFolder | None, stop: StopRequest) -> Ending:
     config, parts = setup.config, (setup.corpus, setup.init, setup.checkpoint, stop)
-    assert config.device and config.nproc and config.threads
     if torchrun_ranks():
         join_group(config.device, TIMEOUT)
         try:
@@ -100,12 +98,13 @@ def _summary(setup: Setup, run: RunFolder, resume: bool) -> str:
     origin = f" from {config.init_from}" if config.init_from else ""
     lines = [
         f"Training {config.model.parameter_count:,} parameters{origin} on {setup.corpus.length:,} "
-        f"{setup.tokenizer.unit} of {source_name(config)}",
+        f"{setup.tokenizer.unit} of {config.text.name}",
         f"{config.precision}, recompute {config.recompute}, ZeRO {config.zero}, "
         f"{config.ranks_in_words}, into {run.path}",
+        *setup.corpus.notes,
     ]
     if config.recompute == "selective":
-        lines.append(describe_plan(choose_plan(config)))
+        lines.append(describe_plan(config.plan.names))
     if resume:
         start = f"after step {setup.checkpoint.step}" if setup.checkpoint else "from the start"
         lines.append(", ".join([f"Resuming {start}", *changes(run.settings("train"), config)]))

@@ -1,27 +1,25 @@
 """A model and its optimizer, with the techniques that the settings ask for switched on."""
 
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from minitrain.architectures import architecture_of
+from minitrain.architectures.interface import ModelConfig
 from minitrain.data import IGNORE, Batch
 from minitrain.loss import evaluating, loss_share
-from minitrain.model import GPT, initialise
 from minitrain.optim import AdamW, clip_grad_norm_, decay_groups, learning_rate
 from minitrain.parallel.collectives import from_every_rank
-from minitrain.parallel.data_parallel import DataParallel
 from minitrain.parallel.group import rank_and_count
-from minitrain.parallel.materialise import Init, materialise
-from minitrain.parallel.sharded import Sharded
+from minitrain.parallel.materialise import Init
 from minitrain.precision.loss_scaler import LossScaler
-from minitrain.precision.master_weights import MasterWeights
 from minitrain.precision.native import fastest_half_arithmetic
-from minitrain.trainer.config import DTYPES, TrainConfig
-from minitrain.trainer.recomputation import apply_plan, choose_plan
+from minitrain.trainer.config import Settings, TrainConfig
+from minitrain.trainer.placement import Replicas, Shards
+from minitrain.trainer.recomputation import apply_plan
 
 
 class Learner:
@@ -29,33 +27,27 @@ class Learner:
 
     def __init__(self, config: TrainConfig, init: Init | None = None) -> None:
         """`init` gives the parameters their values. Without it they are random."""
-        assert config.device and config.micro_batch, "the config must be resolved"
-        self.config = config
+        self.config = config = Settings.of(config)
         self.device = torch.device(config.device)
         self.micro_batch = config.micro_batch
         self.rank, self.nproc = rank_and_count()
-        self.half = None if config.precision == "fp32" else DTYPES[config.precision]
+        self.half = None if config.precision == "fp32" else config.dtype
 
         torch.manual_seed(config.seed)
-        init = init or partial(initialise, config=config.model)
+        architecture = architecture_of(config.model)
         with torch.device("meta"):  # shapes without memory, so that stage 3 never has them all
-            gpt = GPT(config.model)
-        apply_plan(gpt, choose_plan(config))
-        if not config.zero:
-            materialise(dict(gpt.named_parameters()), init, self.device)
+            module = architecture.build(config.model)
+        apply_plan(module, config.plan.names)
+        init = _initial_values(module, config.model, init)
+        parts = module, architecture.blocks(module), self.half, init, self.device
+        self.placement = Shards(*parts, config.zero) if config.zero else Replicas(*parts)
 
-        self.masters = MasterWeights(gpt, self.half) if self.half and not config.zero else None
-        self.model: GPT | DataParallel | Sharded = gpt
-        if config.zero:
-            self.model = Sharded(
-                gpt, gpt.blocks, config.zero, self.half, "sum", init=init, device=self.device
-            )
-        elif self.nproc > 1:
-            self.model = DataParallel(gpt, reduction="sum")
-        self.named: dict[str, Tensor] = dict((self.masters or gpt).named_parameters())
+        self.model, self.masters = self.placement.model, self.placement.masters
+        self.named = self.placement.named  # what the optimizer steps, always in fp32
         self.parameters = list(self.named.values())
         self.optimizer = AdamW(decay_groups(self.parameters), betas=(0.9, 0.99), weight_decay=0.1)
-        self.scaler = LossScaler(_first_scale(config)) if config.precision == "fp16" else None
+        scale = _first_scale(config.batch_size * config.context, trained=bool(config.init_from))
+        self.scaler = LossScaler(scale) if config.precision == "fp16" else None
 
     def step(self, batch: Batch, step: int) -> dict[str, Any]:
         """Learn from one batch, and return the figures for the log."""
@@ -116,7 +108,7 @@ class Learner:
         return sum(table.flatten().tolist())
 
     def _syncing(self, last: bool) -> AbstractContextManager[Any]:
-        return nullcontext() if last or isinstance(self.model, GPT) else self.model.no_sync()
+        return nullcontext() if last else self.placement.no_sync()
 
     def _arithmetic(self) -> AbstractContextManager[Any]:
         if self.half and self.device.type == "cpu":
@@ -124,7 +116,23 @@ class Learner:
         return nullcontext()
 
 
-def _first_scale(config: TrainConfig) -> float:
+def _initial_values(module: nn.Module, config: ModelConfig, weights: Init | None) -> Init:
+    """Buffers come from the architecture, wherever the weights come from."""
+    architecture = architecture_of(config)
+    buffers, parameters = architecture.buffers(config), dict(module.named_parameters())
+
+    def init(name: str, tensor: Tensor) -> None:
+        if name not in parameters:
+            tensor.copy_(buffers[name])
+        elif weights:
+            weights(name, tensor)
+        else:
+            architecture.initialise(name, tensor, config)
+
+    return init
+
+
+def _first_scale(tokens: int, trained: bool) -> float:
     """A trained model overflows at the usual scale, and each halving would cost it a step."""
-    tokens = config.batch_size * config.context  # at this scale, each token's loss counts once
-    return 2.0 ** (min(16, tokens.bit_length() - 1) if config.init_from else 16)
+    # With a scale of `tokens`, the number in a batch, each token's loss counts once.
+    return 2.0 ** (min(16, tokens.bit_length() - 1) if trained else 16)

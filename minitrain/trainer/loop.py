@@ -11,11 +11,11 @@ import torch
 from minitrain.data import training_batch, validation_batch
 from minitrain.parallel.materialise import Init
 from minitrain.trainer.checkpoint import Checkpoint
-from minitrain.trainer.config import TrainConfig
+from minitrain.trainer.config import Settings
 from minitrain.trainer.learner import Learner
 from minitrain.trainer.progress import Progress
 from minitrain.trainer.run_folder import RunFolder
-from minitrain.trainer.state import numbers_of, restore, tensors_of, wholes
+from minitrain.trainer.state import numbers_of, restore, tensors_of
 from minitrain.trainer.stop import StopRequest
 from minitrain.trainer.text import Corpus
 
@@ -32,7 +32,7 @@ class Ending(NamedTuple):
 
 
 def train(
-    config: TrainConfig,
+    config: Settings,
     corpus: Corpus,
     init: Init | None,
     checkpoint: Checkpoint | None,
@@ -40,7 +40,7 @@ def train(
     run: RunFolder | None,
 ) -> Ending:
     """Train, and fill `run`, which only rank 0 is given."""
-    torch.set_num_threads(config.threads or 1)
+    torch.set_num_threads(config.threads)
     learner, done = Learner(config, init), 0
     if checkpoint:
         restore(learner, checkpoint)
@@ -50,7 +50,8 @@ def train(
         return learner.evaluate(validation_batch(corpus.open()[1], config.context, tokens))
 
     with ExitStack() as stack:
-        progress = stack.enter_context(Progress(config, done)) if run else None
+        tokens = config.batch_size * config.context
+        progress = stack.enter_context(Progress(config.steps, done, tokens)) if run else None
         for step in range(done + 1, config.steps + 1):
             batch = training_batch(
                 corpus.open()[0], config.batch_size, config.context, config.seed, step
@@ -84,7 +85,7 @@ def train(
     if not math.isfinite(loss):
         return Ending(config.steps, f"the validation loss is {loss}")
     learner.optimizer.state.clear()  # which makes room for the whole model on rank 0
-    weights = {name: t for group in wholes(learner) for name, t in group.items() if run}
+    weights = {name: t for group in learner.placement.wholes() for name, t in group.items() if run}
     if run:
         run.save_weights(config.steps, weights)
     return Ending(config.steps)

@@ -6,18 +6,15 @@ from typing import Any, Self
 
 from tqdm import tqdm
 
-from minitrain.trainer.config import TrainConfig
-
 PLAIN_LINES = 20
 
 
 class Progress:
-    def __init__(self, config: TrainConfig, done: int = 0) -> None:
-        self.steps, self.done = config.steps, done
-        self.tokens_a_step = config.batch_size * config.context
+    def __init__(self, steps: int, done: int, tokens_per_step: int) -> None:
+        self.steps, self.done, self.tokens_per_step = steps, done, tokens_per_step
         self.started = time.perf_counter()
         self.bar = tqdm(
-            total=config.steps,
+            total=steps,
             initial=done,
             file=sys.stdout,
             disable=not sys.stdout.isatty(),
@@ -27,7 +24,7 @@ class Progress:
 
     def update(self, figures: dict[str, Any]) -> None:
         step = figures["step"]
-        speed = (step - self.done) * self.tokens_a_step / (time.perf_counter() - self.started)
+        speed = (step - self.done) * self.tokens_per_step / (time.perf_counter() - self.started)
         scale = f"  scale {figures['loss_scale']:.0f}" if "loss_scale" in figures else ""
         status = f"loss {figures['loss']:.3f}{scale}  {speed:,.0f} tokens/s"
         if not self.bar.disable:

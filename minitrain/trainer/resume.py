@@ -1,14 +1,15 @@
 """The settings of a resumed run: the saved ones, but for the flags that are given again."""
 
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from minitrain.architectures.interface import ModelConfig
 from minitrain.errors import UserError
 from minitrain.trainer.checkpoint import Checkpoint
 from minitrain.trainer.config import SHAPE, TrainConfig, torchrun_ranks
 from minitrain.trainer.run_folder import RunFolder
-from minitrain.trainer.text import Corpus, source_name
+from minitrain.trainer.text import Corpus
 
 
 def find_run(out: str | None) -> RunFolder:
@@ -49,30 +50,29 @@ def resumed_request(run: RunFolder, flags: dict[str, Any]) -> TrainConfig:
 
 
 def check_continues(
-    run: RunFolder, checkpoint: Checkpoint, config: TrainConfig, corpus: Corpus
+    run: RunFolder, checkpoint: Checkpoint, model: ModelConfig, corpus: Corpus, steps: int
 ) -> None:
     """Raise `UserError` unless this is the model and the text that `checkpoint` came from."""
     for name, size in checkpoint.state["model"].items():
-        if name != "dropout" and getattr(config.model, name) != size:
+        if name != "dropout" and getattr(model, name, None) != size:
             raise UserError(
                 f"the model's {name} is {size} in {checkpoint.path}, and not in {run.config_file}: "
                 "restore that file"
             )
     if corpus.checksum != checkpoint.state["corpus"]:
         raise UserError(
-            f"the corpus has changed: {source_name(config)} is not the text that {run.path} was "
+            f"the corpus has changed: {corpus.name} is not the text that {run.path} was "
             f"trained on: give --data that text, or start a new run with --init-from {run.path}"
         )
-    if config.steps < checkpoint.step:
+    if steps < checkpoint.step:
         raise UserError(
-            f"--steps is {config.steps}, but {run.path} has done {checkpoint.step}: "
-            "use that or more"
+            f"--steps is {steps}, but {run.path} has done {checkpoint.step}: use that or more"
         )
 
 
 def changes(before: TrainConfig, after: TrainConfig) -> list[str]:
     """Describe the settings that differ."""
-    old, new = vars(before), vars(after)
+    old, new = asdict(before), asdict(after)
     differing = (
         name for name in old if old[name] != new[name] and name not in ("out", "data", "init_from")
     )

@@ -11,17 +11,20 @@ from pathlib import Path
 from typing import Any
 
 import filelock
-from torch import Tensor
+from torch import Tensor, nn
 
+from minitrain.architectures import ARCHITECTURES, DEFAULT, architecture_of
+from minitrain.architectures.interface import ModelConfig
 from minitrain.errors import UserError
 from minitrain.files import atomically, flush, is_vacant, write_text
 from minitrain.hub.tensor_files import TensorFiles, write_tensors
 from minitrain.hub.tokenizer import BytePairs, Bytes, Tokenizer
-from minitrain.model import GPT, GPTConfig
+from minitrain.hub.weights import Weights
 from minitrain.trainer.checkpoint import Checkpoint, checkpoints_in, save_checkpoint, step_of
-from minitrain.trainer.config import TrainConfig
+from minitrain.trainer.config import Settings, TrainConfig
 
 FORMAT = 1
+OPTIONAL = ("architecture", "model_options", "encoding")  # left out of config.json unless set
 
 
 class RunFolder:
@@ -80,11 +83,11 @@ class RunFolder:
     def settings(self, key: str) -> TrainConfig:
         """Return the flags as given ("request"), or with all defaults filled in ("train")."""
         with self._reading_config():
-            return TrainConfig(**self._record()[key])
+            return (Settings if key == "train" else TrainConfig)(**self._record()[key])
 
-    def model_config(self) -> GPTConfig:
+    def model_config(self) -> ModelConfig:
         with self._reading_config():
-            return GPTConfig(**self._record()["model"])
+            return model_config_in(self._record())
 
     def _record(self) -> dict[str, Any]:
         if not self.config_file.is_file():
@@ -144,8 +147,8 @@ class RunFolder:
         with atomically(self.weights_file) as draft:
             write_tensors(draft, weights, step=str(step))
 
-    def newest_weights(self) -> tuple[TensorFiles, str]:
-        """Return the files with the latest weights, and what precedes the weights' names there."""
+    def newest_weights(self) -> Weights:
+        """Return the final weights, or those of a checkpoint that is newer."""
         saved, final = checkpoints_in(self.checkpoint_folder), None
         if self.weights_file.is_file():
             try:
@@ -155,24 +158,39 @@ class RunFolder:
         # A finished run may have been made longer, and stopped on the way.
         if saved and (not final or int(final.notes.get("step", sys.maxsize)) < step_of(saved[-1])):
             print(f"{self.path} is not finished: using {saved[-1].name}", file=sys.stderr)
-            return Checkpoint(saved[-1]).tensors, "weight/"
+            return Weights(Checkpoint(saved[-1]).tensors, "weight/")
         if not final:
             raise UserError(f"{self.weights_file} is missing: let the run finish, or --resume it")
-        return final, ""
+        return Weights(final, "")
 
-    def load_model(self) -> GPT:
+    def load_model(self) -> nn.Module:
         """Return the trained model, on the CPU."""
-        model, (files, prefix) = GPT(self.model_config()), self.newest_weights()
-        for name, tensor in model.state_dict().items():
-            if files.shapes.get(prefix + name) != tensor.shape:
-                raise UserError(f"{self.weights_file} is another model's: --resume writes it again")
-            tensor.copy_(files.read(prefix + name))
+        config, weights = self.model_config(), self.newest_weights()
+        model = architecture_of(config).build(config)
+        if weights.first_misfit(model):
+            raise UserError(f"{self.weights_file} is another model's: --resume writes it again")
+        for name, parameter in model.named_parameters():
+            weights.fill(name, parameter)
         return model
 
 
+def is_run(record: dict[str, Any]) -> bool:
+    """Tell a run's config.json from a model's on the Hub."""
+    return "format" in record and "train" in record
+
+
+def model_config_in(record: dict[str, Any]) -> ModelConfig:
+    name = {"architecture": DEFAULT, **record["train"]}["architecture"]
+    return ARCHITECTURES[name].config(**record["model"])
+
+
 def _settings_text(request: TrainConfig, config: TrainConfig) -> str:
-    parts = {"model": asdict(config.model), "train": asdict(config), "request": asdict(request)}
-    return json.dumps({"format": FORMAT, **parts}, indent=2) + "\n"
+    usual = asdict(TrainConfig())
+    parts = {
+        key: {k: v for k, v in asdict(settings).items() if k not in OPTIONAL or v != usual[k]}
+        for key, settings in {"train": config, "request": request}.items()
+    }
+    return json.dumps({"format": FORMAT, "model": asdict(config.model), **parts}, indent=2) + "\n"
 
 
 def _line(figures: dict[str, Any]) -> str:

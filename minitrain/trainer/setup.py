@@ -1,14 +1,15 @@
 """All that a run needs, found and checked before a rank starts or a folder is made."""
 
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from minitrain.architectures import name_of
 from minitrain.errors import UserError
 from minitrain.hub.tokenizer import Bytes, Tokenizer
 from minitrain.parallel.materialise import Init
 from minitrain.trainer.checkpoint import Checkpoint, checkpoints_in
-from minitrain.trainer.config import SHAPE, TrainConfig, resolve
+from minitrain.trainer.config import SHAPE, Settings, TrainConfig, resolve
 from minitrain.trainer.fit import check_fit
 from minitrain.trainer.pretrained import Pretrained
 from minitrain.trainer.resume import check_continues, portable, resumed_request
@@ -21,7 +22,7 @@ FINE_TUNING_LR = 1e-4  # the default for a new model would wreck a trained one
 @dataclass(frozen=True)
 class Setup:
     request: TrainConfig  # with None where the machine and the number of ranks decide
-    config: TrainConfig
+    config: Settings
     tokenizer: Tokenizer
     corpus: Corpus
     init: Init | None  # None for random weights
@@ -41,10 +42,10 @@ def prepare(flags: dict[str, Any], earlier: RunFolder | None, scratch: Path) -> 
     request = replace(request, data=portable(request.data), init_from=portable(request.init_from))
 
     tokenizer = source.tokenizer() if source else earlier.tokenizer() if earlier else Bytes()
-    corpus = tokenize(config, tokenizer, scratch)
+    corpus = tokenize(config.text, tokenizer, config.context, scratch)
     if earlier and saved:
         checkpoint = Checkpoint(saved[-1])
-        check_continues(earlier, checkpoint, config, corpus)
+        check_continues(earlier, checkpoint, config.model, corpus, config.steps)
         return Setup(request, config, tokenizer, corpus, checkpoint.fill, checkpoint)
     return Setup(
         request, config, tokenizer, corpus, source.weights().fill if source else None, None
@@ -64,11 +65,17 @@ def _fitted_to(source: Pretrained, request: TrainConfig, given: dict[str, Any]) 
         raise UserError(
             f"--context is {context}, but {source.source} takes at most {model.context}"
         )
-    return replace(
+    fitted = replace(
         request,
         **shape,
+        architecture=name_of(model),
+        model_options={},
         vocab_size=model.vocab_size,
         positions=model.context,
         context=context,
         lr=given.get("lr", FINE_TUNING_LR),
     )
+    # What is left has no flag. Dropout has one, and is the new run's own choice.
+    expressed = asdict(fitted.model)
+    rest = {k: v for k, v in asdict(model).items() if v != expressed[k] and k != "dropout"}
+    return replace(fitted, model_options=rest)

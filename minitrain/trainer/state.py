@@ -1,28 +1,15 @@
 """A learner's state as whole tensors and a few numbers, and the way back."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
-from itertools import groupby
 from typing import Any
 
 from torch import Tensor
 
-from minitrain.parallel.sharded import Sharded
 from minitrain.trainer.checkpoint import Checkpoint
 from minitrain.trainer.learner import Learner
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
-
-
-def wholes(
-    learner: Learner, pick: Callable[[Tensor], Tensor] = Tensor.detach
-) -> Iterator[dict[str, Tensor]]:
-    """Yield `pick(parameter)` by name and unsharded, a block at a time. Every rank must call."""
-    if isinstance(learner.model, Sharded):
-        yield from learner.model.whole_units(pick)
-    else:
-        for _, block in groupby(learner.named.items(), lambda item: item[0].split(".")[:2]):
-            yield {name: pick(parameter).cpu() for name, parameter in block}
 
 
 def tensors_of(learner: Learner) -> Iterator[dict[str, Tensor]]:
@@ -33,7 +20,7 @@ def tensors_of(learner: Learner) -> Iterator[dict[str, Tensor]]:
         return parameter.detach() if kind == "weight" else state[parameter][kind]
 
     for kind in ("weight", *MOMENTS) if state else ("weight",):
-        for group in wholes(learner, partial(pick, kind)):
+        for group in learner.placement.wholes(partial(pick, kind)):
             yield {f"{kind}/{name}": group.pop(name) for name in list(group)}
 
 
@@ -52,7 +39,6 @@ def restore(learner: Learner, checkpoint: Checkpoint) -> None:
     for name, parameter in learner.named.items():
         state = learner.optimizer.state[parameter] = {"step": checkpoint.state["updates"]}
         for kind in MOMENTS:
-            moment = checkpoint.tensors.read(f"{kind}/{name}")
-            if isinstance(learner.model, Sharded):
-                moment = learner.model.shard_of(parameter, moment)
+            whole = checkpoint.tensors.read(f"{kind}/{name}")
+            moment = learner.placement.shard_of(parameter, whole)
             state[kind] = moment.to(parameter.device, copy=True)

@@ -1,8 +1,10 @@
 """From `--data` to a file of tokens, which the ranks read as they need it."""
 
 import hashlib
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,15 +13,45 @@ from minitrain.corpus import read_pieces, standard_library
 from minitrain.data import split_tokens
 from minitrain.errors import UserError
 from minitrain.hub.tokenizer import Tokenizer
-from minitrain.trainer.config import TrainConfig
+from minitrain.terminal import printable
+
+
+class Text(NamedTuple):
+    """The flags `--data` and `--encoding`."""
+
+    path: str | None
+    encoding: str | None = None
+
+    @property
+    def name(self) -> str:
+        return "Python's standard library" if self.path is None else self.path
+
+    def pieces(self, taken: dict[Path, str]) -> Iterable[str]:
+        if self.path == "":
+            raise UserError("--data is empty: give it a text file, or a folder of them")
+        if self.encoding is not None:
+            if self.path is None:
+                raise UserError("--encoding says how --data was saved: add --data")
+            try:
+                "text".encode(self.encoding)
+            except (LookupError, ValueError):
+                raise UserError(
+                    f"--encoding {self.encoding} is unknown: use a name such as utf-8, cp1252 "
+                    "or utf-16-le"
+                ) from None
+        if self.path is None:
+            return [standard_library()]
+        return read_pieces(self.path, self.encoding, taken)
 
 
 @dataclass(frozen=True)
 class Corpus:
+    name: str
     path: Path
     dtype: torch.dtype
     length: int
     checksum: str
+    notes: list[str]  # a line for each encoding that was taken, other than UTF-8
 
     def open(self) -> tuple[Tensor, Tensor]:
         """Map the training and validation tokens. Only the pages that are read take memory.
@@ -30,12 +62,11 @@ class Corpus:
         return split_tokens(tokens)
 
 
-def tokenize(config: TrainConfig, tokenizer: Tokenizer, scratch: Path) -> Corpus:
+def tokenize(text: Text, tokenizer: Tokenizer, context: int, scratch: Path) -> Corpus:
     """Write the tokens into the folder `scratch`, or raise `UserError`."""
-    source, path, checksum, length = source_name(config), scratch / "tokens", hashlib.sha256(), 0
-    if config.data == "":
-        raise UserError("--data is empty: give it a text file, or a folder of them")
-    pieces = [standard_library()] if config.data is None else read_pieces(config.data)
+    source, path, checksum, length = text.name, scratch / "tokens", hashlib.sha256(), 0
+    encodings: dict[Path, str] = {}
+    pieces = text.pieces(encodings)
     try:
         with path.open("wb") as file:
             for tokens in tokenizer.encode(pieces):
@@ -57,14 +88,19 @@ def tokenize(config: TrainConfig, tokenizer: Tokenizer, scratch: Path) -> Corpus
 
     if length == 0:
         raise UserError(f"{source} is empty: give --data a file with text in it")
-    corpus = Corpus(path, tokenizer.dtype, length, checksum.hexdigest())
-    if min(map(len, corpus.open())) <= config.context:
+    corpus = Corpus(source, path, tokenizer.dtype, length, checksum.hexdigest(), _notes(encodings))
+    if min(map(len, corpus.open())) <= context:
         raise UserError(
             f"{source} is too short, with {length:,} {tokenizer.unit}: give --data at least "
-            f"{10 * config.context + 1:,}, or use a smaller --context"
+            f"{10 * context + 1:,}, or use a smaller --context"
         )
     return corpus
 
 
-def source_name(config: TrainConfig) -> str:
-    return "Python's standard library" if config.data is None else config.data
+def _notes(encodings: dict[Path, str]) -> list[str]:
+    notes = []
+    for encoding in sorted(set(encodings.values()) - {"utf-8", "utf-8-sig"}):
+        first, *others = (path for path, taken in encodings.items() if taken == encoding)
+        files = f"{first} and {len(others):,} more" if others else first
+        notes.append(printable(f"Read {files} as {encoding}. If that is wrong, give --encoding"))
+    return notes

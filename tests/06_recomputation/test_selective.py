@@ -19,7 +19,6 @@ from minitrain.errors import UserError
 from minitrain.model import Block
 from minitrain.trainer.config import TrainConfig, resolve
 from minitrain.trainer.learner import Learner
-from minitrain.trainer.recomputation import choose_plan
 from minitrain.trainer.sizes import format_size, parse_size
 
 aten = torch.ops.aten
@@ -104,7 +103,7 @@ def measured_activations(config):
 
 def least_from_the_message(config):
     with pytest.raises(UserError) as refusal:
-        choose_plan(resolve(replace(config, activation_budget="0")))
+        Learner(resolve(replace(config, activation_budget="0")))
     return parse_size(re.search(r"at least (\S+),", str(refusal.value))[1])
 
 

@@ -16,6 +16,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import minitrain as mt
+from minitrain.forks.server import ADDRESS
+
+
+@pytest.fixture(params=["fresh", "forked"])
+def either_start(request, monkeypatch):
+    """A user's ranks are new Pythons. Those of the tests come from a fork server, on Linux."""
+    if request.param == "fresh":
+        monkeypatch.delenv(ADDRESS, raising=False)
+    elif ADDRESS not in os.environ:
+        pytest.skip("there is no fork server here")
 
 
 @given(st.integers(1, 3), st.lists(st.integers(-99, 99), min_size=1))
@@ -64,8 +74,11 @@ def raises():
     ],
     ids=["exception", "death", "hang"],
 )
-def test_the_first_failure_is_reported_and_no_process_is_left(misbehave, message):
+def test_the_first_failure_is_reported_and_no_process_is_left(
+    either_start, tmp_path, misbehave, message
+):
     def job():
+        (tmp_path / str(os.getpid())).touch()
         group = dist.new_group(timeout=timedelta(seconds=2))
         if dist.get_rank() == 1:
             misbehave()
@@ -75,26 +88,26 @@ def test_the_first_failure_is_reported_and_no_process_is_left(misbehave, message
     with pytest.raises(mt.RankError, match=message):
         mt.launch(job, nproc=2)
     assert set(psutil.Process().children()) == before
+    assert [psutil.pid_exists(int(path.name)) for path in tmp_path.iterdir()] == [False, False]
 
 
 @pytest.mark.parametrize("ending", ["kill", "Ctrl-C"])
-def test_ranks_die_with_their_parent(tmp_path, ending):
+def test_ranks_die_with_their_parent(either_start, tmp_path, ending):
     if ending == "Ctrl-C" and os.name != "posix":
         pytest.skip("needs process groups")
     script = tmp_path / "no_main_guard.py"
     script.write_text(
-        "import signal, time, minitrain as mt\n"
+        "import os, signal, time, minitrain as mt\n"
         "signal.signal(signal.SIGINT, signal.default_int_handler)\n"
-        "def job(): print('started', flush=True); time.sleep(600)\n"
+        "def job(): os.write(1, b'%d\\n' % os.getpid()); time.sleep(600)\n"
         "mt.launch(job, nproc=2)\n"
     )
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen([sys.executable, script], start_new_session=True, **pipes) as parent:
-        parent.stdout.readline()
-        ranks = psutil.Process(parent.pid).children(recursive=True)
+        ranks = {int(parent.stdout.readline()) for _ in range(2)}
         parent.kill() if ending == "kill" else os.killpg(parent.pid, signal.SIGINT)
         _, errors = parent.communicate(timeout=30)  # returns once the ranks let go of the pipes too
-    assert len(ranks) >= 2
+    assert len(ranks - {parent.pid}) == 2
     assert errors.count(b"Traceback") == (ending == "Ctrl-C")  # the parent's, and no rank's
 
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from hypothesis import strategies as st
+from random_models import Drawn, blueprints
 from references import stock_fully_shard, train, whole_weights
 from support import Awkward, assert_same_bits, dtypes, naive_version, quirks
 from torch.nn.parallel import DistributedDataParallel
@@ -50,6 +51,19 @@ def test_two_ranks_are_bit_equal_to_fully_shard(on_ranks, quirks, dtype):
         stock_fully_shard(stock, dtype, units=stock.blocks)
         train(stock, torch.optim.AdamW(stock.parameters(), lr=0.01))
         return trained(plain(Awkward(quirks), compute_dtype=dtype)), whole_weights(stock)
+
+    for ours, stock in on_ranks(2, both):
+        assert_same_bits(ours, stock)
+
+
+@given_on_ranks(blueprints(shared=False), dtypes, st.integers(1, 3), st.booleans())
+def test_any_model_is_bit_equal_to_fully_shard(on_ranks, blueprint, dtype, stage, tuned):
+    def both():
+        ours, stock = Drawn(blueprint), Drawn(blueprint)
+        stock_fully_shard(stock, dtype, stock.units, reshard_after_forward=stage == 3)
+        train(stock, torch.optim.AdamW(stock.parameters(), lr=0.01))
+        sharded = mt.Sharded(ours, ours.units, stage, dtype, tuning=mt.Tuning() if tuned else None)
+        return trained(sharded), whole_weights(stock)
 
     for ours, stock in on_ranks(2, both):
         assert_same_bits(ours, stock)

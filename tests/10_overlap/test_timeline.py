@@ -14,7 +14,7 @@ import minitrain as mt
 from minitrain.measure.link import slow_link
 from minitrain.measure.plots import plot_timelines
 from minitrain.measure.timeline import LANES, save_trace
-from minitrain.parallel.collectives import start_all_gather
+from minitrain.parallel.collectives import from_every_rank, start_all_gather
 
 
 def record(stage, delay=0.0, **options):
@@ -63,6 +63,20 @@ def test_a_slow_link_holds_each_transfer_up_behind_those_before_it(on_ranks):
         return timeline.seconds("compute") + timeline.seconds("waiting")
 
     assert min(on_ranks(2, job)) >= 0.1
+
+
+def test_a_transfer_may_cross_either_end_of_a_recording(on_ranks):
+    def job():
+        rows = torch.zeros(2, 2, 10)
+        early = start_all_gather(rows[0], "early")
+        with mt.record_timeline() as timeline:
+            early.wait()
+            late = start_all_gather(rows[1], "late")
+        late.wait()
+        from_every_rank(torch.zeros(1), "afterwards")
+        return names(timeline, "waiting"), names(timeline, "communication")
+
+    assert on_ranks(2, job) == [(["early"], ["early", "late"])] * 2
 
 
 def test_the_trace_has_every_span_and_none_overlap_on_a_track(on_ranks, tmp_path):

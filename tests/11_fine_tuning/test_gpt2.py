@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 
@@ -11,6 +10,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from pythons import run_python
 from safetensors.torch import load_file, save_file
 from support import assert_same_bits
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -66,7 +66,7 @@ def test_the_older_tokenizer_files_will_do(tiny_gpt2):
 @pytest.mark.parametrize("start", ["GPT-2", "random weights"])
 def test_transformers_generates_from_an_export_what_we_sample(minitrain, tiny, tiny_gpt2, start):
     flags = f"{QUICK} --init-from {tiny_gpt2}" if start == "GPT-2" else f"{tiny} --context 24"
-    assert minitrain(f"train {flags} --out run --steps 40 --lr 0.02").status == 0
+    assert minitrain(f"train {flags} --out run --steps 40 --lr 0.02", show_results=True).status == 0
     assert minitrain("export run exported").status == 0
     theirs, report = AutoModelForCausalLM.from_pretrained("exported", output_loading_info=True)
     tokenizer, run = AutoTokenizer.from_pretrained("exported"), RunFolder(Path("run"))
@@ -134,10 +134,10 @@ def test_a_model_that_cannot_be_used_gets_one_line(minitrain, tiny_gpt2, spoil, 
     assert not Path("runs").exists()
 
 
-def test_no_network(tmp_path):
-    offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path / "empty")}
-    command = [sys.executable, "-m", "minitrain", "train", "--init-from", "gpt2"]
-    result = subprocess.run(command, env=offline, capture_output=True, text=True)
+def test_no_network(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "empty"))
+    result = run_python("-m", "minitrain", "train", "--init-from", "gpt2", check=False)
     assert (result.returncode, result.stderr.count("\n")) == (2, 1)
     assert "network" in result.stderr
 

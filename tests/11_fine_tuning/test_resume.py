@@ -4,8 +4,6 @@ import json
 import os
 import shutil
 import signal
-import subprocess
-import sys
 import time
 from contextlib import contextmanager
 from itertools import count
@@ -13,6 +11,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from pythons import python_running
 from safetensors.torch import load_file
 from support import assert_same_bits, naive_version
 
@@ -169,23 +168,23 @@ def test_a_full_disk_at_any_write_loses_nothing(minitrain, tiny, monkeypatch):
 
 @contextmanager
 def running(flags):
-    """Start a run that saves at every step, and yield it once it has a checkpoint."""
-    process = subprocess.Popen(
-        [sys.executable, "-m", "minitrain", "train", "--out", "run", *flags.split()],
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.PIPE,
-        text=True,
-        start_new_session=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-    )
-    try:
+    """Start a run. After a few steps yield it, its ranks, and a function that waits for its end."""
+    command = ["-m", "minitrain", "train", "--out", "run", *flags.split()]
+    others = working_here()
+    with python_running(*command) as (process, ending):
         log = Path("run/metrics.jsonl")
         while not (log.exists() and log.read_bytes().count(b"\n") >= 3):
-            assert process.poll() is None, process.stderr.read()
+            assert process.poll() is None, ending().stderr
             time.sleep(0.01)
-        yield process, psutil.Process(process.pid).children()
-    finally:
-        process.kill()
+        yield process, sorted(working_here() - others - {process.pid}), ending
+
+
+def working_here():
+    """Ranks from the fork server are not their parent's children, but they share its folder."""
+    return {p.pid for p in psutil.process_iter(["cwd"]) if p.info["cwd"] == os.getcwd()}
+
+
+unbroken = {}  # results by their flags, so that the cases below need only one such run
 
 
 @posix_only
@@ -201,14 +200,21 @@ def running(flags):
 )
 def test_a_signal(minitrain, tiny, victim, number, nproc, status):
     flags, number = f"{tiny} {PROMISE} --batch-size 4 --steps 150", getattr(signal, number)
-    minitrain(f"train {flags} --out whole")
+    if flags not in unbroken:
+        minitrain(f"train {flags} --out whole")
+        unbroken[flags] = result("whole")
     killed = number == signal.SIGKILL
-    with running(f"{flags} --nproc {nproc} --save-every {int(killed)}") as (process, ranks):
+    with running(f"{flags} --nproc {nproc} --save-every {int(killed)}") as (process, ranks, ending):
+        assert len(ranks) == (nproc if nproc > 1 else 0)
         while killed and not list(Path("run/checkpoints").glob(".*.partial")):
             time.sleep(0.001)  # the worst moment is in the middle of saving
-        target = {"everyone": -process.pid, "parent": process.pid}.get(victim) or ranks[0].pid
-        os.kill(target, number)
-        error = process.communicate(timeout=60)[1]  # it returns once the ranks are gone too
+        victims = {"everyone": [process.pid, *ranks], "parent": [process.pid], "rank 0": ranks[:1]}
+        for pid in victims[victim]:
+            os.kill(pid, number)
+        error, deadline = ending().stderr, time.monotonic() + 60
+        while working_here() & set(ranks):
+            assert time.monotonic() < deadline, "a rank has outlived its parent"
+            time.sleep(0.01)
     assert process.returncode == status
     if not killed:
         last = json.loads(Path("run/metrics.jsonl").read_text().splitlines()[-1])["step"]
@@ -220,7 +226,7 @@ def test_a_signal(minitrain, tiny, victim, number, nproc, status):
         "Resuming after"
         in minitrain("train --resume --out run --nproc 1 --zero 0 --save-every 0").out
     )
-    assert_same_bits(result("run"), result("whole"))
+    assert_same_bits(result("run"), unbroken[flags])
     assert not list(Path("run").rglob("*.partial"))
 
 

@@ -2,10 +2,9 @@
 
 import json
 import re
-import subprocess
-import sys
 
 import pytest
+from pythons import run_python
 from support import ROOT
 
 pytestmark = pytest.mark.slow
@@ -15,7 +14,7 @@ every_chapter = pytest.mark.parametrize("chapter", CHAPTERS)
 
 
 def python(*arguments):
-    return subprocess.check_output([sys.executable, *arguments], cwd=ROOT, encoding="utf-8")
+    return run_python(*arguments, folder=ROOT).stdout
 
 
 def assert_clean(notebook):
@@ -30,8 +29,8 @@ def assert_clean(notebook):
 )
 def test_no_listing_has_drifted(page):
     cog = ["-m", "cogapp", "--check", "--diff", "-I", "book", "-p", "from listings import *"]
-    result = subprocess.run([sys.executable, *cog, page], cwd=ROOT)
-    assert result.returncode == 0, "run `make listings`"
+    result = run_python(*cog, page, folder=ROOT, check=False)
+    assert result.returncode == 0, f"run `make listings`:\n{result.stdout}{result.stderr}"
 
 
 @every_chapter
@@ -44,7 +43,7 @@ def test_the_prose_has_1500_to_3000_words(chapter):
 @every_chapter
 @pytest.mark.timeout(300)
 def test_the_training_script_learns(chapter):
-    output = python("-X", "utf8", f"chapters/{chapter}/train.py")
+    output = python(f"chapters/{chapter}/train.py")
     *before, after = map(float, re.findall(r"validation loss (\S+)", output))
     # Byte frequencies alone give 3.1, so below 2.6 a new model has learned to use its context.
     assert after < (before[0] - 0.1 if before else 2.6)
@@ -80,9 +79,10 @@ def test_the_committed_notebook_is_its_source_run_in_order(chapter):
 
 @every_chapter
 @pytest.mark.timeout(400)
-def test_the_notebook_runs_and_its_claims_hold(chapter):
+def test_the_notebook_runs_and_its_claims_hold(chapter, monkeypatch):
     from notebooks import execute
 
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # other tests have the other cores
     assert_clean(execute(ROOT / f"notebooks/{chapter}.py"))
 
 

@@ -2,6 +2,7 @@ from dataclasses import dataclass
 
 import pytest
 
+from minitrain import commands
 from minitrain.cli import main
 
 TEXT = "".join(
@@ -33,10 +34,16 @@ def tiny():
 
 
 @pytest.fixture
-def minitrain(capfd):
-    """Run a command line in this process. Arguments after the first are not split."""
+def minitrain(capfd, monkeypatch):
+    """Run a command line in this process. Arguments after the first are not split.
 
-    def run(line, *arguments):
-        return Outcome(main([*line.split(), *arguments]), *capfd.readouterr())
+    A run's closing plot and sample take longer than a tiny run, so they have to be asked for.
+    """
+
+    def run(line, *arguments, show_results=False):
+        with monkeypatch.context() as patch:
+            if not show_results:
+                patch.setattr(commands, "show_results", lambda run: None)
+            return Outcome(main([*line.split(), *arguments]), *capfd.readouterr())
 
     return run

@@ -97,6 +97,15 @@ def test_the_solution_is_found(packing, as_zip):
     assert read(path).files == {FILE: SOLVED}
 
 
+@pytest.mark.parametrize("first_line", ["", "# coding: cp1252\n"])
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-32", "utf-16-le"])
+def test_a_solution_can_be_imported_however_it_was_saved(encoding, first_line):
+    words, names = "Déjà vu : l'échelle est doublée à chaque étape réussie, près de la fin.", {}
+    saved = f"{first_line}note = {words!r}\n".encode(encoding)
+    exec(read(write("ada", {FILE: saved})).files[FILE], names)
+    assert names["note"] == words
+
+
 def test_a_zip_with_backslashes_is_read_and_one_that_climbs_out_writes_nothing():
     files = {FILE.replace("/", "\\"): SOLVED, "../loss_scaler.py": b"?", "/tmp/x.py": b"?"}
     path = write("in", {"ada.zip": zipped(files)}) / "ada.zip"

@@ -4,12 +4,11 @@ import ast
 import json
 import re
 import shutil
-import subprocess
-import sys
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from pythons import run_python
 from support import ROOT
 
 from minitrain.course import catalogue
@@ -208,8 +207,7 @@ def test_hints_come_one_at_a_time(minitrain, enter):
 
 def test_plain_pytest_tests_the_workspace_and_never_an_installed_copy(enter):
     def pytest_says():
-        command = [sys.executable, "-P", "-m", "pytest", "-x", "--tb=line"]
-        result = subprocess.run(command, capture_output=True, text=True)
+        result = run_python("-m", "pytest", "-x", "--tb=line", check=False)
         assert result.returncode != 0
         return result.stdout + result.stderr
 

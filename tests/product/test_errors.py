@@ -1,10 +1,11 @@
 """A mistake gets one line, with the cause and the remedy, before anything starts."""
 
 import shutil
-import subprocess
 from pathlib import Path
 
 import pytest
+
+from minitrain.parallel import launch
 
 
 def assert_one_line(outcome, *phrases):
@@ -16,7 +17,7 @@ def assert_one_line(outcome, *phrases):
 @pytest.fixture
 def refused(minitrain, tiny, monkeypatch):
     def check(flags, *phrases):
-        monkeypatch.setattr(subprocess, "Popen", lambda *_, **__: pytest.fail("a rank started"))
+        monkeypatch.setattr(launch, "start_python", lambda *_, **__: pytest.fail("a rank started"))
         assert_one_line(minitrain(f"train {tiny} --nproc 2 {flags}"), *phrases)
         assert not Path("runs").exists()
 
@@ -48,6 +49,10 @@ def refused(minitrain, tiny, monkeypatch):
         ("--nproc 1 --device cuda:99", "100 GPU", "--device cpu"),
         ("--width 1000000 --layers 100", "memory", "--width"),
         ("--data missing.txt", "missing.txt", "a text file"),
+        ("--encoding klingon", "klingon is unknown", "cp1252"),
+        ("--encoding base64", "base64 is unknown", "cp1252"),
+        ("--encoding utf-32", "not UTF-32 text", "--encoding"),
+        ("--encoding utf-16", "not UTF-16 text", "--encoding"),
         ("--save-every -1", "--save-every is -1", "0 or more"),
         ("--context 100000 --batch-size 100000", "of activations", "--micro-batch 1"),
         ("--resume", "nothing in runs/", "--out"),
@@ -62,23 +67,27 @@ def test_wrong_flags(refused, flags, cause, remedy):
 
 
 @pytest.mark.parametrize(
-    ("content", "cause"),
+    ("content", "flags", "cause"),
     [
-        (b"", "empty"),
-        (b"x" * 80, "at least 81"),
-        ("café ".encode("latin-1") * 99, "not UTF-8 text (see byte 3)"),
-        (b"\x00\x01" * 99, "binary"),
+        (b"", "", "empty"),
+        (b"x" * 80, "", "at least 81"),
+        ("café ".encode("latin-1") * 99, "--encoding utf8", "not UTF-8 text (see byte 3)"),
+        (b"\x00\x01" * 99, "", "binary"),
     ],
     ids=["empty", "short", "latin-1", "binary"],
 )
-def test_wrong_data(refused, content, cause):
+def test_wrong_data(refused, content, flags, cause):
     Path("text.txt").write_bytes(content)
-    refused("", "text.txt", cause)
+    refused(flags, "text.txt", cause)
 
 
 def test_the_shortest_text_that_the_message_asks_for_trains(minitrain, tiny):
     Path("text.txt").write_bytes(b"x" * 81)
     assert minitrain(f"train {tiny}").status == 0
+
+
+def test_an_encoding_needs_a_file(minitrain):
+    assert_one_line(minitrain("train --encoding cp1252"), "add --data")
 
 
 def test_no_command_lists_the_commands(minitrain):

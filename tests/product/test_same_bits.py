@@ -1,11 +1,10 @@
 """Saving memory does not change what is learned: not by one bit."""
 
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import torch
+from pythons import run_python
 from safetensors.torch import load_file
 from support import assert_same_bits
 
@@ -50,8 +49,7 @@ def test_torchrun_runs_the_same_loop(minitrain, tiny):
     minitrain(f"train {tiny} {PROMISE} --out plain")
     torchrun = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
     command = f"{torchrun} -m minitrain train {tiny} {PROMISE} --out ranks"
-    output = subprocess.check_output([sys.executable, *command.split()])
-    assert output.count(b"Validation loss") == 1
+    assert run_python(*command.split()).stdout.count("Validation loss") == 1
     assert_same_bits(result("ranks"), result("plain"))
 
 

@@ -12,9 +12,8 @@ from minitrain import corpus
 from minitrain.corpus import read_text
 from minitrain.data import training_batch
 from minitrain.hub.tokenizer import Bytes
-from minitrain.trainer.config import TrainConfig
 from minitrain.trainer.run_folder import RunFolder
-from minitrain.trainer.text import tokenize
+from minitrain.trainer.text import Text, tokenize
 
 TEXTS = [
     "plain words\n",
@@ -64,19 +63,63 @@ def test_a_folder_trains_as_its_files_joined_in_order(minitrain, tiny):
     assert "photo.png" in minitrain(f"train {tiny} --data texts").err
 
 
+FRENCH = "Où est passé l\u2019été ? Il était déjà là, près de la forêt, à côté du château.\n"
+JAPANESE = "今日は天気がいいので、公園まで歩いて行きました。\n"
+
+
+@pytest.mark.parametrize(
+    ("line", "encoding"),
+    [
+        (FRENCH, "cp1252"),
+        ("Привет, мир\n", "cp1251"),
+        (JAPANESE, "shift_jis"),
+        (JAPANESE, "utf-16-le"),
+        (JAPANESE, "utf-16-be"),
+        ("今天天气很好。我们一起去公园散步。\n", "gbk"),
+        ("some words\n", "utf-32-le"),
+        ("\x1b[1mbold\x1b(B\x1b[m and plain\n", "ascii"),
+    ],
+)
+def test_an_encoding_without_a_mark_is_detected(line, encoding):
+    Path("saved.txt").write_bytes((line * 20).encode(encoding))
+    assert read_text("saved.txt") == line * 20
+
+
+def test_ascii_at_the_start_does_not_rule_out_utf_8():
+    text = "text " * 300_000 + FRENCH
+    Path("saved.txt").write_bytes(text.encode())
+    assert read_text("saved.txt") == text
+
+
+def test_a_run_says_which_encoding_it_took_and_the_flag_overrides_it(minitrain, tiny):
+    for encoding in ("utf-8-sig", "cp1252", "mac-roman"):
+        Path(encoding).write_bytes((FRENCH * 20).encode(encoding))
+    plain, guessed, told = (
+        minitrain(f"train {tiny} --out {out} --data {data}").out
+        for out, data in enumerate(["utf-8-sig", "cp1252", "mac-roman --encoding macintosh"])
+    )
+    assert "Read " not in plain
+    assert "Read cp1252 as cp1252" in guessed and "Read mac-roman as mac-roman" in told
+    metrics = [RunFolder(Path(name)).metrics() for name in "012"]
+    assert metrics[0] == metrics[1] == metrics[2]
+    assert minitrain("train --resume --out 2 --steps 5").status == 0  # it remembers the flag
+
+
 @pytest.mark.parametrize(
     "content",
     [
-        "Привет, мир\n".encode("cp1251") * 20,
         "こんにちは\n".encode("shift_jis") * 20,
         ("Привет" * 20).encode("utf-16-le"),  # valid UTF-8, and no space shows the order
-        "some words\n".encode("utf-32-le") * 20,
+        "一二三、第一章。".encode("utf-16-le") * 20,  # the same, and a NUL suggests the wrong one
+        "Grüße aus Köln\n".encode() * 20 + b"\xff and more",  # one damaged byte
+        "\ufeffmarked as UTF-8: ".encode() + FRENCH.encode("cp1252") * 20,
+        b"text " * 300_000 + "café au lait".encode("cp1252"),  # too late for the detection
         "some words\n".encode("utf-16") * 20 + b"x",
         "世界".encode() * 20 + b"\xe4",
         random.Random(0).randbytes(4000),
         b"text " * 300_000 + b"\0",
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_what_cannot_be_told_is_refused_by_name(content):
     Path("odd.txt").write_bytes(content)
@@ -97,7 +140,7 @@ def test_a_large_corpus_is_never_in_memory(tmp_path):
                 most = max(most, process.memory_info().rss)
                 yield tokens
 
-    tokens = tokenize(TrainConfig(data="large.txt"), Watched(), tmp_path)
+    tokens = tokenize(Text("large.txt"), Watched(), 64, tmp_path)
     for step in range(500):
         training_batch(tokens.open()[0], 12, 64, seed=0, step=step)
     assert tokens.length == 200 * 2**20

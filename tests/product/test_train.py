@@ -14,13 +14,14 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 
 from minitrain.corpus import standard_library
+from minitrain.forks.server import ADDRESS
 from minitrain.trainer.run_folder import RunFolder
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX terminals and signals")
 
 
 def test_a_run_learns_and_fills_its_folder(minitrain, tiny):
-    outcome = minitrain(f"train {tiny} --steps 120 --width 32 --precision fp16")
+    outcome = minitrain(f"train {tiny} --steps 120 --width 32 --precision fp16", show_results=True)
 
     assert (outcome.status, outcome.err) == (0, "")
     run = RunFolder(Path("runs", "1"))
@@ -94,6 +95,9 @@ def test_a_terminal_gets_a_bar_and_ctrl_c_stops_every_rank(tiny):
         [sys.executable, *command],
         stdout=terminal,
         stderr=subprocess.PIPE,
+        env={
+            name: x for name, x in os.environ.items() if name != ADDRESS
+        },  # as a user's ranks start
         start_new_session=True,
         # Tests that run in the background would pass on their deafness to Ctrl-C.
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),

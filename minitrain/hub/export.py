@@ -2,34 +2,34 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
-from minitrain.errors import UserError
-from minitrain.files import atomically, is_vacant
-from minitrain.hub import gpt2
+from torch import nn
+
+from minitrain.files import atomically
 from minitrain.hub.tensor_files import write_tensors
 from minitrain.hub.tokenizer import END_OF_TEXT
-from minitrain.trainer.run_folder import RunFolder
+from minitrain.hub.weights import Spelling
 
 
-def export_run(run: RunFolder, folder: Path) -> None:
-    if not is_vacant(folder):
-        raise UserError(f"{folder} is not an empty folder: choose another, or remove it")
-    model, tokenizer = run.load_model(), run.tokenizer().to_json()
+def export_model(model: nn.Module, spelling: Spelling, tokenizer: str, folder: Path) -> None:
+    """`tokenizer` is the text of a tokenizer.json."""
+    config: Any = model.config
     special = {token["content"]: token["id"] for token in json.loads(tokenizer)["added_tokens"]}
     end = END_OF_TEXT if END_OF_TEXT in special else None
     texts = {
         "tokenizer.json": tokenizer,
         "tokenizer_config.json": _json(
             tokenizer_class="PreTrainedTokenizerFast",
-            model_max_length=model.config.context,
+            model_max_length=config.context,
             model_input_names=["input_ids", "attention_mask"],
             **dict.fromkeys(["bos_token", "eos_token", "unk_token"], end),
         ),
-        "config.json": _json(**gpt2.their_config(model.config, special.get(END_OF_TEXT))),
+        "config.json": _json(**spelling.their_config(config, special.get(END_OF_TEXT))),
     }
     tensors = {
-        f"transformer.{gpt2.their_name(name)}": gpt2.turned(name, tensor).contiguous()
-        for name, tensor in model.state_dict().items()
+        spelling.PREFIX + spelling.their_name(name): spelling.turned(name, p.detach()).contiguous()
+        for name, p in model.named_parameters()
     }
 
     folder.mkdir(parents=True, exist_ok=True)

@@ -1,0 +1,41 @@
+"""The names that `import minitrain as mt` gives."""
+
+from minitrain.activations.recompute import Recompute, recompute
+from minitrain.errors import RankError
+from minitrain.measure.memory import measure_memory
+from minitrain.measure.timeline import record_timeline
+from minitrain.measure.traffic import measure_traffic
+from minitrain.model import GPT, GPTConfig
+from minitrain.optim import AdamW, clip_grad_norm_
+from minitrain.parallel.data_parallel import DataParallel
+from minitrain.parallel.launch import Ranks, launch
+from minitrain.parallel.lockstep import OutOfStepError
+from minitrain.parallel.overlap import Tuning
+from minitrain.parallel.sharded import Sharded
+from minitrain.precision.autocast import autocast
+from minitrain.precision.loss_scaler import LossScaler
+from minitrain.precision.master_weights import MasterWeights
+from minitrain.precision.tensor_cores import emulate_tensor_cores
+
+__all__ = [
+    "GPT",
+    "AdamW",
+    "DataParallel",
+    "GPTConfig",
+    "LossScaler",
+    "MasterWeights",
+    "OutOfStepError",
+    "RankError",
+    "Ranks",
+    "Recompute",
+    "Sharded",
+    "Tuning",
+    "autocast",
+    "clip_grad_norm_",
+    "emulate_tensor_cores",
+    "launch",
+    "measure_memory",
+    "measure_traffic",
+    "recompute",
+    "record_timeline",
+]

@@ -1,0 +1,156 @@
+"""The fork server: a Python that imports torch once, and then copies itself on request.
+
+A fork copies only the calling thread, so a lock that another thread held would stay locked for
+good. This process therefore has one thread, and never computes. For each request it forks a
+*keeper*, which forks the process that was asked for, and reports its id and then its exit status.
+"""
+
+import ctypes
+import gc
+import importlib
+import json
+import os
+import select
+import signal
+import socket
+import struct
+import sys
+import tempfile
+import traceback
+import uuid
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from typing import NamedTuple
+
+import psutil
+
+ADDRESS = "MINITRAIN_FORK_SERVER"  # the environment variable that leads to a server
+FIXED = {  # what is read as Python and torch start, and so is the same in every fork
+    **dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"], "1"),
+    "PYTHONHASHSEED": "0",
+}
+PRELOADED = ["torch", "torch.distributed.fsdp", "torch.testing", "hypothesis.strategies", "pytest"]
+PR_SET_CHILD_SUBREAPER = 36  # from Linux's prctl.h
+
+
+class Request(NamedTuple):
+    code: str
+    arguments: list[str]
+    environment: dict[str, str]
+    folder: str
+    own_session: bool
+
+
+def listen() -> socket.socket:
+    """Open a socket for a server, and name it in this process's environment."""
+    name = f"minitrain-{uuid.uuid4().hex}"
+    listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    listener.bind("\0" + name)  # the zero makes it a name without a file, so nothing is left over
+    listener.listen()
+    os.environ[ADDRESS] = name
+    return listener
+
+
+def serve(listener: socket.socket, lifeline: int) -> None:
+    """Answer requests until the pipe `lifeline` closes."""
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # nobody waits for the keepers
+    while lifeline not in select.select([listener.fileno(), lifeline], [], [])[0]:
+        with listener.accept()[0] as line:
+            if _is_from_our_user(line):
+                _preload()
+                _fork(lambda: _keep(line), close=listener)
+
+
+def _is_from_our_user(line: socket.socket) -> bool:
+    """A name without a file has no permissions, so any user of the machine could connect."""
+    credentials = line.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("iII"))
+    return struct.unpack("iII", credentials)[1] == os.getuid()
+
+
+@cache
+def _preload() -> None:
+    for name in PRELOADED:
+        with suppress(ImportError):
+            importlib.import_module(name)
+    torch = sys.modules["torch"]
+    torch.optim.SGD([torch.empty(0)])  # the first optimizer imports as much again
+    gc.freeze()  # or each fork's garbage collector would go through all that, and copy its pages
+
+
+def _fork(work: Callable[[], object], close: socket.socket | None = None) -> int:
+    """Do `work` in a new process, which ends as a script would. Return its id."""
+    if pid := os.fork():
+        return pid
+    status = 1
+    try:
+        if close:
+            close.close()
+        work()
+        status = 0
+    except SystemExit as ending:
+        status = ending.code if isinstance(ending.code, int) else int(ending.code is not None)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        with suppress(Exception):
+            sys.stdout.flush()
+        os._exit(status)
+
+
+def _keep(line: socket.socket) -> None:
+    message, streams, _, _ = socket.recv_fds(line, 1 << 20, 3)
+    request = Request(*json.loads(message))
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1)  # its orphans become our children
+    pid = _fork(lambda: _run(request, streams), close=line)
+    for stream in streams:
+        os.close(stream)
+    try:
+        line.send(b"%d" % pid)
+    except OSError:  # the client gave up while torch was loading
+        os.kill(pid, signal.SIGKILL)
+    status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    while orphans := psutil.Process().children():
+        for orphan in orphans:
+            orphan.kill()
+            os.waitpid(orphan.pid, 0)
+    with suppress(OSError):
+        line.send(b"%d" % status)
+
+
+def _run(request: Request, streams: list[int]) -> None:
+    """Become what a new Python would be, and run the code."""
+    for number, stream in enumerate(streams):
+        os.dup2(stream, number)
+        os.close(stream)
+    os.chdir(request.folder)
+    os.environ.clear()
+    os.environ.update(request.environment)
+    if request.own_session:
+        os.setsid()
+        _start_own_server()
+
+    sys.argv = ["-c", *request.arguments]
+    sys.path[:0] = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+    sys.dont_write_bytecode = bool(os.environ.get("PYTHONDONTWRITEBYTECODE"))
+    importlib.invalidate_caches()
+    tempfile.tempdir = None
+    sys.modules["torch"].seed()  # or every fork would draw the same numbers
+    importlib.import_module("numpy.random").seed()
+    exec(request.code, {"__name__": "__main__"})
+
+
+def _start_own_server() -> None:
+    """The ranks that this process starts are then its descendants, and share its limits and end."""
+    lifeline, _ = os.pipe()  # it never closes: the keeper ends this server
+    with listen() as listener:
+        _fork(lambda: serve(listener, lifeline))
+
+
+if __name__ == "__main__":
+    # The tests run more ranks than there are cores. A thread of gloo's that wakes up would often
+    # push aside the thread whose lock it needs, and then spin. Under this policy it waits its turn.
+    with suppress(OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    serve(socket.socket(fileno=int(sys.argv[1])), sys.stdin.fileno())

@@ -1,0 +1,47 @@
+"""A model's weights on the disk, under our names or under those of `transformers`."""
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from minitrain.hub.tensor_files import TensorFiles
+
+
+class Spelling(Protocol):
+    """How `transformers` writes one architecture down. The module `gpt2` is an example."""
+
+    PREFIX: str  # it precedes the names, unless the model was saved without its head
+
+    def their_name(self, name: str) -> str: ...
+    def turned(self, name: str, tensor: Tensor) -> Tensor: ...
+    def our_config(self, theirs: dict[str, Any]) -> Any: ...
+    def their_config(self, config: Any, end_of_text: int | None) -> dict[str, Any]: ...
+
+
+@dataclass(frozen=True)
+class Weights:
+    """A model's weights, still on the disk. `fill` reads one, and can be `Sharded`'s `init`."""
+
+    files: TensorFiles
+    prefix: str
+    spelling: Spelling | None = None  # None for our own
+
+    def stored_name(self, name: str) -> str:
+        return self.prefix + (self.spelling.their_name(name) if self.spelling else name)
+
+    def turned(self, name: str, tensor: Tensor) -> Tensor:
+        return self.spelling.turned(name, tensor) if self.spelling else tensor
+
+    def first_misfit(self, model: nn.Module) -> str | None:
+        """Describe a tensor that the model calls for, and that the files do not have."""
+        for name, parameter in model.named_parameters():
+            stored, shape = self.stored_name(name), tuple(self.turned(name, parameter).shape)
+            if self.files.shapes.get(stored) != shape:
+                return f"{stored} of shape {shape}"
+        return None
+
+    @torch.no_grad()
+    def fill(self, name: str, parameter: Tensor) -> None:
+        parameter.copy_(self.turned(name, self.files.read(self.stored_name(name))))

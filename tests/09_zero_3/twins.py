@@ -1,0 +1,215 @@
+"""The two sides of test_any_sequence.py: our wrappers on ranks, and stock PyTorch in one process.
+
+They have the same methods, and each method returns something for the two to agree on.
+"""
+
+from contextlib import nullcontext
+from copy import deepcopy
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+import torch.distributed as dist
+from random_models import Blueprint, Drawn
+from references import arithmetic_for
+
+import minitrain as mt
+
+SCALING = {"init_scale": 2.0**14, "growth_interval": 1}  # so that some steps overflow
+
+
+@dataclass(frozen=True)
+class Recipe:
+    blueprint: Blueprint
+    nproc: int
+    stage: int  # 0 stands for `DataParallel`
+    tuned: bool
+    recomputed: bool
+    dtype: torch.dtype
+
+
+class Side:
+    """What is the same on both: `weights` are the trained ones in fp32, by name."""
+
+    def __init__(self, weights, optimizer, scaler):
+        self.weights, self.optimizer, self.scaler = weights, optimizer, scaler
+        self.graphs = []  # of the forwards that have had no backward yet
+
+    def scaled(self, loss):
+        return self.scaler.scale(loss) if self.scaler else loss
+
+    def clip(self, max_norm, unscale):
+        if self.scaler and unscale:
+            self.scaler.unscale_(self.optimizer)
+        return mt.clip_grad_norm_(self.weights.values(), max_norm)  # chapter 1 holds it to stock
+
+    def step(self):
+        self.graphs.clear()
+        if self.scaler:
+            self.scaler.step(self.optimizer)
+            self.scaler.update()
+        else:
+            self.optimizer.step()
+        self.optimizer.zero_grad()
+        self.copy_to_model()
+        return self.scaler and self.scaler.get_scale()
+
+    def save(self):
+        holders = filter(None, [self.optimizer, self.scaler])
+        self.saved = deepcopy((self.state(), [holder.state_dict() for holder in holders]))
+
+    def load(self):
+        self.graphs.clear()
+        weights, states = deepcopy(self.saved)
+        self.load_state(weights)
+        for holder, state in zip([self.optimizer, self.scaler], states, strict=False):
+            holder.load_state_dict(state)
+
+    def look(self, at_gradients):
+        """Return the whole weights, Adam's moments and perhaps the gradients, where they exist."""
+        state = self.optimizer.state
+        picks = {
+            "weight": lambda p: p.detach(),
+            "exp_avg": lambda p: state.get(p, {}).get("exp_avg"),
+            "exp_avg_sq": lambda p: state.get(p, {}).get("exp_avg_sq"),
+            "gradient": lambda p: p.grad if at_gradients else None,
+        }
+        return {kind: self.wholes(pick) for kind, pick in picks.items()}
+
+    def wholes(self, pick):
+        return {name: pick(p) for name, p in self.weights.items() if pick(p) is not None}
+
+
+def trainable(module):
+    return {name: p for name, p in module.named_parameters() if p.requires_grad}
+
+
+class Ours(Side):
+    """One rank."""
+
+    def __init__(self, recipe):
+        self.module, self.masters = Drawn(recipe.blueprint), None
+        half = None if recipe.dtype == torch.float32 else recipe.dtype
+        for block in self.module.blocks if recipe.recomputed else ():
+            block.forward = partial(mt.recompute, block.forward)
+        if recipe.stage:
+            tuning = mt.Tuning() if recipe.tuned else None
+            self.model = mt.Sharded(
+                self.module, self.module.units, recipe.stage, half, "sum", tuning
+            )
+        else:
+            self.masters = half and mt.MasterWeights(self.module, half)
+            self.model = mt.DataParallel(self.module, "sum", 40 if recipe.tuned else 10**6)
+        weights = trainable(self.masters or self.module)
+        scaler = mt.LossScaler(**SCALING) if half == torch.float16 else None
+        super().__init__(weights, mt.AdamW(weights.values(), lr=0.01), scaler)
+
+    def loss(self, batch):
+        with arithmetic_for(self.model):
+            return self.model(self.module.batch(batch, dist.get_rank()))
+
+    def forward(self, batch):
+        self.graphs.append(self.loss(batch))
+        return self.graphs[-1].detach()
+
+    @torch.no_grad()
+    def evaluate(self, batch):
+        self.model.eval()
+        loss = self.loss(batch)
+        self.model.train()
+        return loss
+
+    def backward(self, index, sync):
+        with nullcontext() if sync else self.model.no_sync(), arithmetic_for(self.model):
+            self.scaled(self.graphs.pop(index)).backward()
+
+    def copy_to_model(self):
+        if self.masters:
+            self.masters.copy_to_model()
+
+    def state(self):
+        if isinstance(self.model, mt.Sharded):
+            return self.model.full_state_dict()
+        return (self.masters or self.module).state_dict()
+
+    def load_state(self, state):
+        if isinstance(self.model, mt.Sharded):
+            self.model.load_full_state_dict(state)
+        else:
+            (self.masters or self.module).load_state_dict(state)
+
+    def wholes(self, pick):
+        pieces = super().wholes(pick)
+        if not (pieces and isinstance(self.model, mt.Sharded)):
+            return pieces
+        units = self.model.whole_units(lambda p: p.detach() if pick(p) is None else pick(p))
+        return {name: whole for unit in units for name, whole in unit.items() if name in pieces}
+
+
+class Plain(Side):
+    """One process, which takes each rank's batch in turn. A list has a result for each rank."""
+
+    def __init__(self, recipe):
+        self.recipe, weights = recipe, trainable(Drawn(recipe.blueprint))
+        self.model = Drawn(recipe.blueprint).to(recipe.dtype)
+        self.unsent = [{} for _ in range(recipe.nproc)]  # each rank's own sum, under `no_sync`
+        optimizer = torch.optim.AdamW(weights.values(), lr=0.01, foreach=False)
+        scaler = torch.GradScaler("cpu", **SCALING) if recipe.dtype == torch.float16 else None
+        super().__init__(weights, optimizer, scaler)
+
+    def losses(self, batch):
+        with arithmetic_for(self.model):
+            return [self.model(self.model.batch(batch, rank)) for rank in range(self.recipe.nproc)]
+
+    def forward(self, batch):
+        self.graphs.append(self.losses(batch))
+        return [loss.detach() for loss in self.graphs[-1]]
+
+    @torch.no_grad()
+    def evaluate(self, batch):
+        return self.losses(batch)
+
+    def backward(self, index, sync):
+        """Add up in fp32, in the order that docs/training.md gives under "Same bits"."""
+        for rank, loss in enumerate(self.graphs.pop(index)):
+            with arithmetic_for(self.model):
+                self.scaled(loss).backward()
+            unsent = self.unsent[rank]
+            for name, weight in trainable(self.model).items():
+                if weight.grad is not None:
+                    unsent[name] = plus(unsent.get(name), weight.grad.float())
+                    weight.grad = None
+            # At stage 0, it is rank 0 that carries the sum so far, and adds to it directly.
+            if sync or self.recipe.stage >= 2 or (self.recipe.stage, rank) == (0, 0):
+                for name in list(unsent):
+                    self.weights[name].grad = plus(self.weights[name].grad, unsent.pop(name))
+
+    @torch.no_grad()
+    def copy_to_model(self):
+        for name, weight in trainable(self.model).items():
+            weight.copy_(self.weights[name])
+
+    def state(self):
+        return self.wholes(torch.Tensor.detach)
+
+    @torch.no_grad()
+    def load_state(self, state):
+        for name, weight in self.weights.items():
+            weight.copy_(state[name])
+        self.copy_to_model()
+
+
+def plus(total, term):
+    return term if total is None else total + term
+
+
+ours = None  # on a rank, it lives from one call to the next
+
+
+def start(recipe):
+    global ours
+    ours = Ours(recipe)
+
+
+def call(method, arguments, at_gradients):
+    return getattr(ours, method)(*arguments), ours.look(at_gradients)
