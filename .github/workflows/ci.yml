@@ -37,5 +37,5 @@ jobs:
         with:
           python-version: "3.13"
       - run: python -m pip install --constraint constraints.txt --editable ".[test]"
-      - run: python -m pytest
+      - run: python -m pytest -n auto
       - run: minitrain train --steps 100

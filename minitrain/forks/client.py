@@ -6,7 +6,6 @@ start a few, and use no server.
 
 import json
 import os
-import select
 import signal
 import socket
 import subprocess
@@ -63,14 +62,17 @@ class Fork:
             raise
 
     def poll(self) -> int | None:
-        if self.returncode is None and select.select([self._line], [], [], 0)[0]:
-            self.wait()
+        with suppress(BlockingIOError):
+            self._await_status(socket.MSG_DONTWAIT)
         return self.returncode
 
     def wait(self) -> int:
+        return self._await_status(0)
+
+    def _await_status(self, flags: int) -> int:
         if self.returncode is None:
-            with self._line:
-                self.returncode = int(self._line.recv(32) or -signal.SIGKILL)
+            self.returncode = int(self._line.recv(32, flags) or -signal.SIGKILL)
+            self._line.close()
         return self.returncode
 
     def kill(self) -> None:

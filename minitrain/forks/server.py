@@ -29,6 +29,9 @@ ADDRESS = "MINITRAIN_FORK_SERVER"  # the environment variable that leads to a se
 FIXED = {  # what is read as Python and torch start, and so is the same in every fork
     **dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"], "1"),
     "PYTHONHASHSEED": "0",
+    # Otherwise glibc gives a step's memory back to the system, and the next step pays to get it.
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
 }
 PRELOADED = ["torch", "torch.distributed.fsdp", "torch.testing", "hypothesis.strategies", "pytest"]
 PR_SET_CHILD_SUBREAPER = 36  # from Linux's prctl.h

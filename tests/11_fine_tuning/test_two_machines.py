@@ -28,7 +28,7 @@ def test_torchrun_across_two_hosts_has_the_bits_of_two_local_ranks(minitrain, ti
                     sys.executable,
                     *f"{torchrun} {rank} -m minitrain train {flags}".split(),
                 ],
-                env=os.environ | {"GLOO_SOCKET_IFNAME": "cable"},
+                env=os.environ | {"GLOO_SOCKET_IFNAME": "cable", "OMP_NUM_THREADS": "1"},
             )
             for rank, host in enumerate(hosts)
         ]

@@ -7,6 +7,8 @@ import pytest
 from pythons import run_python
 from support import ROOT
 
+from minitrain.forks.server import FIXED
+
 pytestmark = pytest.mark.slow
 
 CHAPTERS = sorted(path.parent.name for path in ROOT.glob("chapters/*/README.md"))
@@ -41,7 +43,6 @@ def test_the_prose_has_1500_to_3000_words(chapter):
 
 
 @every_chapter
-@pytest.mark.timeout(300)
 def test_the_training_script_learns(chapter):
     output = python(f"chapters/{chapter}/train.py")
     *before, after = map(float, re.findall(r"validation loss (\S+)", output))
@@ -78,11 +79,11 @@ def test_the_committed_notebook_is_its_source_run_in_order(chapter):
 
 
 @every_chapter
-@pytest.mark.timeout(400)
 def test_the_notebook_runs_and_its_claims_hold(chapter, monkeypatch):
     from notebooks import execute
 
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # other tests have the other cores
+    for name, value in FIXED.items():  # one thread above all, as other tests have the other cores
+        monkeypatch.setenv(name, value)
     assert_clean(execute(ROOT / f"notebooks/{chapter}.py"))
 
 

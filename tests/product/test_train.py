@@ -84,10 +84,11 @@ def test_divergence_stops_the_run_and_leaves_valid_json(minitrain, tiny):
 
 
 @posix_only
-def test_a_terminal_gets_a_bar_and_ctrl_c_stops_every_rank(tiny):
+def test_a_terminal_gets_a_bar_and_ctrl_c_stops_every_rank(tiny, monkeypatch):
     import pty
     import termios
 
+    monkeypatch.delenv(ADDRESS, raising=False)  # so that the ranks start as a user's do
     screen, terminal = pty.openpty()
     termios.tcsetwinsize(terminal, (24, 100))
     command = f"-m minitrain train {tiny} --steps 100000 --nproc 2 --precision fp16".split()
@@ -95,9 +96,6 @@ def test_a_terminal_gets_a_bar_and_ctrl_c_stops_every_rank(tiny):
         [sys.executable, *command],
         stdout=terminal,
         stderr=subprocess.PIPE,
-        env={
-            name: x for name, x in os.environ.items() if name != ADDRESS
-        },  # as a user's ranks start
         start_new_session=True,
         # Tests that run in the background would pass on their deafness to Ctrl-C.
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
