@@ -84,11 +84,12 @@ def _is_ambiguous(raw: bytes, encoding: str) -> bool:
     """Some encodings fit any bytes. A wrong guess would then raise no error, and train on noise."""
     if encoding.endswith(("-le", "-be")):  # with no mark, only ASCII shows the order of the bytes
         return not raw.decode(encoding, "ignore").encode("ascii", "ignore")
-    if encoding.startswith("utf"):
+    if encoding.startswith("utf") or raw.isascii():
         return False
-    text = raw.decode("utf-8", "replace")  # UTF-8 with a few damaged bytes passes for a code page
+    # UTF-8 that is cut short, or has a few damaged bytes, passes for an older encoding.
+    text = codecs.getincrementaldecoder("utf-8")("replace").decode(raw)
     beyond_ascii = len(text) - len(text.encode("ascii", "ignore"))
-    return 3 * text.count("\ufffd") < beyond_ascii or raw.startswith(codecs.BOM_UTF8)
+    return 2 * text.count("\ufffd") <= beyond_ascii or raw.startswith(codecs.BOM_UTF8)
 
 
 def _refusal(path: Path, trouble: str) -> ValueError:

@@ -10,7 +10,8 @@ from minitrain.forks.client import start_python
 RUN = """
 import os, runpy, signal, sys
 signal.signal(signal.SIGINT, signal.default_int_handler)  # even if the tests run in the background
-sys.stdout.reconfigure(encoding="utf-8")
+for stream in (sys.stdout, sys.stderr):
+    stream.reconfigure(encoding="utf-8", newline="\\n")
 del sys.argv[0]
 if sys.argv[0] == "-m":
     del sys.argv[0]

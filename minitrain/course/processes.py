@@ -83,7 +83,8 @@ def _kill_all(process: Process, mark: str) -> None:
             os.killpg(process.pid, signal.SIGKILL)
     process.kill()
     process.wait()
-    # One that has left the group, and lost its parent, still has our mark in its environment.
+    # The fork server ends all that a fork has started. Without the server, a process that has left
+    # the group and lost its parent is found by our mark in its environment.
     while strays := [each for each in psutil.process_iter() if _has_mark(each, mark)]:
         for stray in strays:
             with suppress(psutil.Error):

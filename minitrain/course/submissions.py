@@ -102,10 +102,11 @@ def _likeliest(
 
 def _importable(content: bytes) -> bytes:
     """Python reads UTF-8, or what a file declares. PowerShell's `>`, for one, writes UTF-16."""
-    text = content.decode(find_encoding(content), errors="replace")
-    with suppress(SyntaxError, LookupError):  # a wrong declaration, which the tests will report
-        declared, _ = tokenize.detect_encoding(io.BytesIO(text.encode()).readline)
-        content = text.encode(declared.removesuffix("-sig"), errors="replace")
+    if (encoding := find_encoding(content)) != "utf-8":
+        with suppress(SyntaxError, LookupError, UnicodeError):  # the tests will report it
+            text = content.decode(encoding)
+            declared, _ = tokenize.detect_encoding(io.BytesIO(text.encode()).readline)
+            return text.encode(declared)
     return content
 
 

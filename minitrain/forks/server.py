@@ -16,6 +16,7 @@ import socket
 import struct
 import sys
 import tempfile
+import threading
 import traceback
 import uuid
 from collections.abc import Callable
@@ -82,7 +83,7 @@ def _preload() -> None:
 
 
 def _fork(work: Callable[[], object], close: socket.socket | None = None) -> int:
-    """Do `work` in a new process, which ends as a script would. Return its id."""
+    """Do `work` in a new process, which then ends at once, without `atexit`. Return its id."""
     if pid := os.fork():
         return pid
     status = 1
@@ -92,7 +93,10 @@ def _fork(work: Callable[[], object], close: socket.socket | None = None) -> int
         work()
         status = 0
     except SystemExit as ending:
-        status = ending.code if isinstance(ending.code, int) else int(ending.code is not None)
+        if isinstance(ending.code, int | None):
+            status = ending.code or 0
+        else:
+            print(ending.code, file=sys.stderr)
     except BaseException:
         traceback.print_exc()
     finally:
@@ -109,10 +113,9 @@ def _keep(line: socket.socket) -> None:
     pid = _fork(lambda: _run(request, streams), close=line)
     for stream in streams:
         os.close(stream)
-    try:
+    with suppress(OSError):
         line.send(b"%d" % pid)
-    except OSError:  # the client gave up while torch was loading
-        os.kill(pid, signal.SIGKILL)
+    threading.Thread(target=_end_with_client, args=(line, pid), daemon=True).start()
     status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
     while orphans := psutil.Process().children():
         for orphan in orphans:
@@ -122,11 +125,20 @@ def _keep(line: socket.socket) -> None:
         line.send(b"%d" % status)
 
 
+def _end_with_client(line: socket.socket, pid: int) -> None:
+    """No signal from the terminal reaches a fork, so without this it could run on for good."""
+    with suppress(OSError):
+        line.recv(1)  # it returns when the client has gone
+    with suppress(ProcessLookupError):
+        os.kill(pid, signal.SIGKILL)
+
+
 def _run(request: Request, streams: list[int]) -> None:
     """Become what a new Python would be, and run the code."""
     for number, stream in enumerate(streams):
         os.dup2(stream, number)
         os.close(stream)
+    sys.stdout = os.fdopen(1, "w", closefd=False)  # anew, as a terminal is given each line at once
     os.chdir(request.folder)
     os.environ.clear()
     os.environ.update(request.environment)

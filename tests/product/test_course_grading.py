@@ -106,6 +106,13 @@ def test_a_solution_can_be_imported_however_it_was_saved(encoding, first_line):
     assert names["note"] == words
 
 
+@pytest.mark.parametrize(
+    "saved", ["# coding: undefined\n".encode("utf-16"), "# coding: latin-1\nx = 'été'\n".encode()]
+)
+def test_a_wrong_declaration_is_left_for_python_to_judge(saved):
+    assert read(write("ada", {FILE: saved})).files[FILE] == saved
+
+
 def test_a_zip_with_backslashes_is_read_and_one_that_climbs_out_writes_nothing():
     files = {FILE.replace("/", "\\"): SOLVED, "../loss_scaler.py": b"?", "/tmp/x.py": b"?"}
     path = write("in", {"ada.zip": zipped(files)}) / "ada.zip"

@@ -2,6 +2,7 @@
 
 import json
 import os
+import select
 import signal
 import subprocess
 import sys
@@ -11,7 +12,7 @@ import psutil
 import pytest
 
 from minitrain.forks.client import Fork, fork_server, start_python
-from minitrain.forks.server import ADDRESS
+from minitrain.forks.server import ADDRESS, FIXED
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the fork server is for Linux")
 
@@ -56,6 +57,7 @@ def test_forks_draw_different_numbers():
     ("code", "status", "said"),
     [
         ("1 / 0", 1, "ZeroDivisionError"),
+        ("raise SystemExit('the reason')", 1, "the reason"),
         ("import os; os.kill(os.getpid(), 9)", -signal.SIGKILL, ""),
     ],
 )
@@ -78,6 +80,18 @@ print(rank.pid, runaway)
     _, status, output = output_of(code, own_session=True)
     assert status == 0, output
     assert [psutil.pid_exists(int(pid)) for pid in output.split()] == [False, False]
+
+
+def test_a_terminal_gets_each_line_at_once_and_a_fork_ends_with_its_client():
+    screen, terminal = os.openpty()
+    code, environment = "import time; print('stuck'); time.sleep(600)", os.environ | FIXED
+    fork = start_python(code, [], environment, (None, terminal, None))
+    assert select.select([screen], [], [], 30)[0] and os.read(screen, 5) == b"stuck"
+    process = psutil.Process(fork.pid)
+    fork._line.close()  # as the client's death would
+    process.wait(timeout=30)
+    os.close(screen)
+    os.close(terminal)
 
 
 @pytest.mark.parametrize("reason", ["two threads", "no server", "a server that has gone"])

@@ -112,6 +112,8 @@ def test_a_run_says_which_encoding_it_took_and_the_flag_overrides_it(minitrain, 
         ("Привет" * 20).encode("utf-16-le"),  # valid UTF-8, and no space shows the order
         "一二三、第一章。".encode("utf-16-le") * 20,  # the same, and a NUL suggests the wrong one
         "Grüße aus Köln\n".encode() * 20 + b"\xff and more",  # one damaged byte
+        b"plain text. " * 200 + "café ".encode() + b"\xff and more",
+        b"plain text. " * 200 + "café".encode()[:-1],
         "\ufeffmarked as UTF-8: ".encode() + FRENCH.encode("cp1252") * 20,
         b"text " * 300_000 + "café au lait".encode("cp1252"),  # too late for the detection
         "some words\n".encode("utf-16") * 20 + b"x",
@@ -119,7 +121,7 @@ def test_a_run_says_which_encoding_it_took_and_the_flag_overrides_it(minitrain, 
         random.Random(0).randbytes(4000),
         b"text " * 300_000 + b"\0",
     ],
-    ids=range(10),
+    ids=range(12),
 )
 def test_what_cannot_be_told_is_refused_by_name(content):
     Path("odd.txt").write_bytes(content)
