@@ -7,7 +7,6 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
-import torch
 from hypothesis import HealthCheck, Phase, is_hypothesis_test, seed, settings
 
 SEED = int(os.environ.get("MINITRAIN_SEED", 0))  # an instructor's choice of other examples
@@ -55,6 +54,8 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def one_thread_and_a_seed():
     """The number of threads decides the order of sums, and so their last bits."""
+    import torch  # late, so that the process that only hands out tests to others starts at once
+
     torch.set_num_threads(1)
     torch.manual_seed(SEED)
 

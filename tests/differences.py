@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 import torch
 
 SHOWN_WHOLE = 6  # elements; of a larger tensor, only the first wrong one is shown
+INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by their bytes
 
 
 def side_by_side(ours, stock, tolerance, place=""):
@@ -32,11 +33,12 @@ def other_bits(ours, stock, place=""):
         ours, stock = (torch.tensor(x, dtype=torch.float64) for x in (ours, stock))
     if not (isinstance(ours, torch.Tensor) and ours.is_floating_point()):
         return None
-    ours, stock = ours.detach().to_dense(), stock.detach().to_dense()
-    integers = getattr(torch, f"int{8 * ours.element_size()}")
+    ours, stock = ours.to_dense(), stock.to_dense()
+    our_bits, stock_bits = (x.view(INTEGERS[x.element_size()]) for x in (ours, stock))
+    if torch.equal(our_bits, stock_bits):
+        return None
     # Which of the many NaNs an operation gives is up to the processor.
-    wrong = (ours.view(integers) != stock.view(integers)) & ~ours.isnan()
-    if not wrong.any():
+    if not (wrong := (our_bits != stock_bits) & ~ours.isnan()).any():
         return None
     index = tuple(wrong.nonzero()[0].tolist())
     return _lines(ours[index], stock[index], f"{place}{list(index) or ''}")

@@ -95,7 +95,7 @@ def test_dropout_covers_the_embeddings_and_both_branches_of_a_block():
     model, x = mt.GPT(mt.GPTConfig(layers=1, width=8)), torch.randn(1, 2, 8)
     model.dropout.p = model.blocks[0].dropout.p = 1.0
     assert_same_bits(model.blocks[0](x), x)
-    assert_same_bits(model(torch.tensor([[3, 1]])), torch.zeros(1, 2, 256))
+    assert_same_bits(model(torch.tensor([[3, 1]])).abs(), torch.zeros(1, 2, 256))  # of either sign
 
 
 @pytest.mark.parametrize("fused", [True, False])
