@@ -1,0 +1,19 @@
+"""Reading what a run has left behind."""
+
+from pathlib import Path
+
+from safetensors.torch import load_file
+
+from minitrain.trainer.checkpoint import checkpoints_in
+from minitrain.trainer.run_folder import RunFolder
+
+PROMISE = "--micro-batch 2 --clip 0 --dropout 0.1"
+
+
+def result(name):
+    run = RunFolder(Path(name))
+    return load_file(run.weights_file), run.metrics()
+
+
+def saved(name):
+    return checkpoints_in(Path(name, "checkpoints"))
