@@ -15,6 +15,7 @@ from torch import Tensor
 from minitrain.errors import UserError
 from minitrain.files import atomically, remove
 from minitrain.hub.tensor_files import TensorFiles, write_tensors
+from minitrain.hub.weights import Weights
 
 FORMAT = 1
 KEPT = 2
@@ -67,9 +68,7 @@ class Checkpoint:
                 raise self._refusal(name, "is damaged")
         self.step: int = self.state["step"]
         self.tensors = TensorFiles(path / name for name in self.state["files"])
-
-    def fill(self, name: str, parameter: Tensor) -> None:
-        parameter.copy_(self.tensors.read(f"weight/{name}"))
+        self.weights = Weights(self.tensors, "weight/")
 
     def _read_manifest(self) -> dict[str, Any]:
         try:

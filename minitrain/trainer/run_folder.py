@@ -158,7 +158,7 @@ class RunFolder:
         # A finished run may have been made longer, and stopped on the way.
         if saved and (not final or int(final.notes.get("step", sys.maxsize)) < step_of(saved[-1])):
             print(f"{self.path} is not finished: using {saved[-1].name}", file=sys.stderr)
-            return Weights(Checkpoint(saved[-1]).tensors, "weight/")
+            return Checkpoint(saved[-1]).weights
         if not final:
             raise UserError(f"{self.weights_file} is missing: let the run finish, or --resume it")
         return Weights(final, "")

@@ -46,7 +46,7 @@ def prepare(flags: dict[str, Any], earlier: RunFolder | None, scratch: Path) -> 
     if earlier and saved:
         checkpoint = Checkpoint(saved[-1])
         check_continues(earlier, checkpoint, config.model, corpus, config.steps)
-        return Setup(request, config, tokenizer, corpus, checkpoint.fill, checkpoint)
+        return Setup(request, config, tokenizer, corpus, checkpoint.weights.fill, checkpoint)
     return Setup(
         request, config, tokenizer, corpus, source.weights().fill if source else None, None
     )

@@ -92,7 +92,7 @@ def test_no_rank_holds_the_whole_model_to_create_save_or_resume_it(on_ranks, tmp
         )
         checkpoint = Checkpoint(Path(own, "step-000001"))
         again, loaded = extra_memory(
-            lambda: Learner(resolve(replace(config, seed=1)), checkpoint.fill)
+            lambda: Learner(resolve(replace(config, seed=1)), checkpoint.weights.fill)
         )
         _, restored = extra_memory(lambda: restore(again, checkpoint))
         assert_same_bits(again.named, learner.named)

@@ -6,7 +6,7 @@ from itertools import count
 from pathlib import Path
 
 import pytest
-from saved_runs import PROMISE, result, saved
+from product.saved_runs import PROMISE, result, saved
 from support import assert_same_bits, naive_version
 
 from minitrain.trainer import checkpoint as checkpoints

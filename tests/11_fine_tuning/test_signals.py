@@ -9,8 +9,8 @@ from pathlib import Path
 
 import psutil
 import pytest
+from product.saved_runs import PROMISE, result, saved
 from pythons import python_running
-from saved_runs import PROMISE, result, saved
 from support import assert_same_bits
 
 from minitrain.trainer.checkpoint import Checkpoint

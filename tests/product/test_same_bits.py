@@ -1,24 +1,14 @@
 """Saving memory does not change what is learned: not by one bit."""
 
-from pathlib import Path
-
 import pytest
 import torch
+from product.saved_runs import PROMISE, result
 from pythons import run_python
-from safetensors.torch import load_file
 from support import assert_same_bits
 
 from minitrain.data import training_batch
 from minitrain.trainer.config import TrainConfig, resolve
 from minitrain.trainer.learner import Learner
-from minitrain.trainer.run_folder import RunFolder
-
-PROMISE = "--micro-batch 2 --clip 0 --dropout 0.1"
-
-
-def result(name):
-    run = RunFolder(Path(name))
-    return load_file(run.weights_file), run.metrics()
 
 
 @pytest.mark.parametrize(
