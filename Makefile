@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 INSTALL := $(PYTHON) install.py --venv $(VENV) $(if $(CPU),--cpu)
 PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: train test test-slow lint lab book listings notebooks bench gpu-check
+.PHONY: train test test-slow lint lab book listings notebooks bench gpu-check pins
 
 train: $(VENV)/has-$(if $(findstring --init-from,$(ARGS)),hub,minitrain) \
 		$(if $(findstring --tensorboard,$(ARGS)),$(VENV)/has-tensorboard)
@@ -49,6 +49,14 @@ endif
 
 gpu-check: $(VENV)/has-test
 	$(BIN)/python benchmarks/gpu_check.py $(ARGS)
+
+# Move every pin but torch's to the newest release that pyproject.toml allows.
+pins:
+	$(PYTHON) -m venv --clear build/pins
+	build/pins/bin/pip install --quiet $$(grep '^torch==' constraints.txt) --editable '.[dev,lab]'
+	echo '# What `make` installs. `make pins` writes this. The package itself accepts a wider range.' > build/pins.txt
+	build/pins/bin/pip freeze --exclude-editable | grep -Ev '^(nvidia|cuda|triton)' | sed 's/+.*//' >> build/pins.txt
+	mv build/pins.txt constraints.txt
 
 $(VENV)/has-minitrain: pyproject.toml constraints.txt
 	$(INSTALL)

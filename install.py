@@ -1,4 +1,4 @@
-"""Install minitrain into .venv, with the tested version of torch wherever that exists.
+"""Install minitrain into .venv, with the tested version of each package wherever those exist.
 
 python install.py               the package
 python install.py test lab      with these extras
@@ -15,7 +15,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent
 CPU_BUILDS = "https://download.pytorch.org/whl/cpu"
-OLDEST_TORCH = "torch>=2.11"
+PINS = ROOT / "constraints.txt"
+ANY_TORCH = "torch>=2.11,<3"
 
 
 def pip_installs(python, *arguments):
@@ -29,22 +30,21 @@ def install(venv, extras, cpu):
     if not python.exists() and subprocess.run([sys.executable, "-m", "venv", str(venv)]).returncode:
         return f"{venv} could not be made. On Debian and Ubuntu, install python3-venv first."
 
-    lines = (ROOT / "constraints.txt").read_text(encoding="utf-8").splitlines()
-    [pin] = [line for line in lines if line.startswith("torch==")]
-    options = ["--no-deps", *["--extra-index-url", CPU_BUILDS] * cpu]
-    if not pip_installs(python, *options, pin):
-        print(f"{pin} could not be installed here. Trying {OLDEST_TORCH}.", flush=True)
-        lines.remove(pin)
-        if not pip_installs(python, *options, OLDEST_TORCH):
-            return (
-                f"pip found no {OLDEST_TORCH} for Python {platform.python_version()} on "
-                f"{platform.system()} {platform.machine()}. It takes a network, a 64-bit Python "
-                "that is not newer than torch, and on a Mac, Apple silicon."
-            )
-    constraints = venv / "constraints.txt"
-    constraints.write_text("\n".join(lines), encoding="utf-8")
+    [torch] = [line for line in PINS.read_text("utf-8").splitlines() if line.startswith("torch==")]
+    source = ["--extra-index-url", CPU_BUILDS] if cpu else []
     package = f".[{','.join(extras)}]" if extras else "."
-    if not pip_installs(python, "--constraint", str(constraints), "--editable", package):
+    if pip_installs(python, "--no-deps", *source, torch):
+        if pip_installs(python, "--constraint", str(PINS), "--editable", package):
+            return None
+    elif not pip_installs(python, "--no-deps", *source, ANY_TORCH):
+        return (
+            f"pip found no {ANY_TORCH} for Python {platform.python_version()} on "
+            f"{platform.system()} {platform.machine()}. It takes a network, a 64-bit Python "
+            "that is not newer than torch, and on a Mac, Apple silicon."
+        )
+    # A Python that is newer than the pins has no builds of them.
+    print("The tested versions could not be installed here. Trying other ones.", flush=True)
+    if not pip_installs(python, "--editable", package):
         return "The install failed, for the reason that pip gives above."
     return None
 

@@ -32,7 +32,7 @@ def measure_peer(config, corpus):
     torch.manual_seed(config.seed)
     model, step = stock_trainer(config.init_from, config)
     speed, peak = ladder.tokens_per_second(step, config, corpus), peak_memory("cpu")
-    batch = corpus.validation.validation_batch(config.context, QUICK_EVALUATION)
+    batch = corpus.held_out().validation_batch(config.context, QUICK_EVALUATION)
     with torch.no_grad():
         total = sum(stock_loss(model.eval(), one).item() * one.tokens for one in batch.split(1))
     return ladder.Outcome(None, peak, speed, total / batch.tokens, weights="")
@@ -46,7 +46,7 @@ def main(picture, *more):
         record = json.loads((folder / "run/ladder.json").read_text())
 
         plain, request = (RunFolder(folder / "run").settings(key) for key in ("train", "request"))
-        _, corpus = with_data(plain, Pretrained(plain.init_from).chat_format(), folder)
+        _, corpus = with_data(plain, Pretrained(plain.init_from).chat_format())
         adapted = replace(plain, lora=request.lora, lr=ladder.LORA_SPEED_UP * plain.lr)
         for peer, config in {"transformers": plain, "transformers and peft": adapted}.items():
             outcome = ladder.in_a_new_process(config, measure_peer, corpus)

@@ -14,6 +14,7 @@ extensions += ["sliders", "sources"]
 root_doc = "README"
 include_patterns = [
     "README.md",
+    "CHANGELOG.md",
     "chapters/*/README.md",
     "notebooks/*.ipynb",
     "docs/*.md",
@@ -47,7 +48,7 @@ def add_contents(app, page, source):
     sections = {
         "Chapters": [f"chapters/{name}/README" for name in chapters],
         "Notebooks": [f"notebooks/{name}" for name in chapters],
-        "Manual": ["docs/*", "book/api"],
+        "Manual": ["docs/*", "book/api", "CHANGELOG"],
     }
     for caption, pages in sections.items():
         options = [":hidden:", ":glob:", f":caption: {caption}"]

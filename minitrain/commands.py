@@ -1,19 +1,20 @@
 """What each command does, once its flags have been parsed."""
 
 import json
-import tempfile
+import shutil
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from minitrain.architectures import architecture_of
 from minitrain.errors import UserError
-from minitrain.files import is_vacant, write_text
+from minitrain.files import emptied_on_failure, is_vacant, write_text
 from minitrain.hub.adapter import export_adapter
 from minitrain.hub.chat_format import ChatFormat
 from minitrain.hub.configs import read_json
+from minitrain.hub.conventions import stopping_at
 from minitrain.hub.export import export_model, other_files
-from minitrain.hub.repository import SHORT_NAMES
+from minitrain.hub.repository import Repository
 from minitrain.hub.tokenizer import Bytes
 from minitrain.planner import report
 from minitrain.planner.architecture import trainable_source
@@ -30,7 +31,7 @@ from minitrain.trainer.job import Finished, run_job
 from minitrain.trainer.ladder_command import ONLY_FOR_LADDER, run_ladder
 from minitrain.trainer.loading import empty_model
 from minitrain.trainer.options import spelled
-from minitrain.trainer.pretrained import Pretrained
+from minitrain.trainer.pretrained import Pretrained, base_of
 from minitrain.trainer.run_folder import RunFolder
 from minitrain.trainer.setup import with_data
 from minitrain.trainer.writing import Writer
@@ -49,9 +50,12 @@ def show_results(finished: Finished) -> None:
     run, question = finished
     metrics = run.metrics()
     save_losses(metrics, run.plot_file)
-    before, after = metrics[0].get("val_loss_before"), metrics[-1]["val_loss"]
-    change = "" if before is None else f" (before → after: {before:.4f} → {after:.4f})"
-    say(f"\nValidation loss {after:.4f}{change}. A sample:\n")
+    before, after = metrics[0].get("val_loss_before"), metrics[-1].get("val_loss")
+    if after is None:
+        say("\nThere was nothing to validate on. A sample:\n")
+    else:
+        change = "" if before is None else f" (before → after: {before:.4f} → {after:.4f})"
+        say(f"\nValidation loss {after:.4f}{change}. A sample:\n")
     trim()  # what training has freed, before the model is read again
     source, settings = Pretrained(str(run.path)), run.settings("train")
     length = SLOW_SAMPLE if settings.offload or settings.quantize else None
@@ -93,19 +97,39 @@ def export(run: Path, folder: Path, adapter: bool = False) -> None:
     if adapter and not request.lora:
         raise UserError(f"{run} was trained without --lora, so it has no adapter: omit --adapter")
     weights = trained.weights() if adapter else Pretrained(str(run)).weights()
-    spelling, tokenizer = architecture_of(config).hub, trained.tokenizer().to_json()
+    chat = ChatFormat(trained.tokenizer(), trained.conventions())
+    spelling, tokenizer = architecture_of(config).hub, chat.tokenizer.to_json()
     conventions = trained.conventions()
+    if chat.has_own_end_of_turn:
+        conventions = stopping_at(chat.stop_tokens, conventions)
+    with emptied_on_failure(folder):
+        if adapter:
+            base = _name_of_base(trained)
+            tensors = {
+                name: weights.read(name) for name in trained_parameters(config, request.lora)
+            }
+            texts = other_files(config, spelling, tokenizer, conventions)
+            export_adapter(tensors, base, request.base_revision, spelling, texts, folder)
+        else:
+            export_model(empty_model(config), spelling, tokenizer, folder, conventions, weights)
+        if trained.sentencepiece_file.exists():
+            shutil.copyfile(trained.sentencepiece_file, folder / trained.sentencepiece_file.name)
     if not adapter:
-        export_model(empty_model(config), spelling, tokenizer, folder, conventions, weights)
         say(f"transformers can now load {folder}, with AutoModelForCausalLM and AutoTokenizer")
         return
-    base = SHORT_NAMES.get(request.init_from or "", request.init_from or "")
-    tensors = {name: weights.read(name) for name in trained_parameters(config, request.lora)}
-    texts = other_files(config, spelling, tokenizer, conventions)
-    export_adapter(tensors, base, spelling, texts, folder)
     onto = f"an export of {base}" if RunFolder(Path(base)).metrics_file.exists() else base
     how = ", loaded in NF4 with bitsandbytes" if request.quantize else ""
     say(f"peft can now load {folder}, with PeftModel.from_pretrained, onto {onto}{how}")
+    if chat.has_own_end_of_turn:  # peft does not read the settings in the adapter's folder
+        say(f"Give `generate` eos_token_id={chat.stop_tokens}, or it will not stop after a reply")
+
+
+def _name_of_base(run: RunFolder) -> str:
+    request = run.settings("request")
+    place = request.init_from or ""
+    if RunFolder(Path(place)).earlier_results():  # a run that has been made longer since
+        return base_of(run)[0]
+    return place if Path(place).is_absolute() else Repository(place).hub_name
 
 
 def compare(ladder: bool = False, **flags: Any) -> None:
@@ -115,14 +139,14 @@ def compare(ladder: bool = False, **flags: Any) -> None:
         raise UserError(f"{spelled(name, flags[name])} is for the ladder: add --ladder")
     request = replace(comparison.DEFAULTS, **flags)
     ranks = comparison.make_sides(request)["plain"].ranks_in_words  # which checks the flags
+    request, corpus = with_data(request, ChatFormat(Bytes(), {}), flags)
+    corpus.held_out()
     title = f"{request.model.parameter_count:,} parameters, {request.steps} steps, {ranks}"
-    with tempfile.TemporaryDirectory(prefix="minitrain-", ignore_cleanup_errors=True) as scratch:
-        request, corpus = with_data(request, ChatFormat(Bytes(), {}), Path(scratch))
-        sides = comparison.make_sides(request)
-        folder = RunFolder.create(request, sides["all together"], prefix="compare-").path
+    sides = comparison.make_sides(request)
+    folder = RunFolder.create(request, sides["all together"], prefix="compare-").path
+    with emptied_on_failure(folder), explaining_memory(sides["plain"]):
         say("\n".join([f"Training {len(sides)} ways: {title}", *corpus.notes]))
-        with explaining_memory(sides["plain"]):
-            outcomes = comparison.run_sides(sides, corpus)
+        outcomes = comparison.run_sides(sides, corpus)
     from minitrain.trainer.pictures import save_comparison
 
     figures = {name: asdict(outcome) for name, outcome in outcomes.items()}

@@ -1,20 +1,25 @@
 """Where the text comes from: a file, a folder of files, or Python's own source."""
 
 import codecs
+import gzip
 import io
+import json
 import os
 import re
 import sysconfig
+import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from minitrain.terminal import warn
-from minitrain.text_encoding import find_encoding
 
-PIECE = 1 << 20  # bytes read at once
+PIECE = 1 << 20  # characters read at once
 CLUTTER = {"__MACOSX", "__pycache__", "Thumbs.db", "desktop.ini"}  # and all that starts with a dot
 # All but those of layout and of a terminal's colours. A stray one does no harm, but NUL is no text.
 CONTROL_CODES = re.compile("[\x01-\x07\x0e-\x1a\x1c-\x1f]")
+
+# Python's own error cannot say in which line a bad byte is. As a NUL, we can find it in the text.
+codecs.register_error("as_nul", lambda error: ("\0", getattr(error, "end", 0)))
 
 
 def standard_library() -> str:
@@ -27,7 +32,7 @@ def standard_library() -> str:
 def read_text(path: str | Path, encoding: str | None = None) -> str:
     """Read a file or a folder, so that no line ends or byte-order marks reach the model.
 
-    Without an `encoding`, each file's is detected. What does not fit it is a `ValueError`.
+    Without an `encoding`, a file must be UTF-8, 16 or 32. What does not fit is a `ValueError`.
     """
     return "".join(read_pieces(path, encoding))
 
@@ -45,7 +50,7 @@ def read_pieces(
     last = "\n"
     for file in files_in(Path(path), leave_out):
         joint = "" if last.endswith("\n") else "\n"
-        for last in filter(None, _decode(file, encoding, {} if taken is None else taken)):
+        for last in _decode(file, encoding, {} if taken is None else taken):
             yield joint + last
             joint = ""
 
@@ -64,44 +69,32 @@ def files_in(
 def _decode(path: Path, given: str | None, taken: dict[Path, str]) -> Iterator[str]:
     if path.is_fifo() or path.is_char_device():
         warn(f"Waiting for text from {path}, which is a pipe or a terminal, until that closes")
-    with path.open("rb") as file:
-        raw, following = file.read(PIECE), file.read(PIECE)
-        encoding = taken[path] = codecs.lookup(given or find_encoding(raw + following, PIECE)).name
-        if not given and _is_ambiguous(raw, encoding):
-            raise _refusal(path, "could be read in more than one way")
-        characters = codecs.getincrementaldecoder(encoding)()
-        decoder = io.IncrementalNewlineDecoder(characters, translate=True)
-        mark = "" if encoding in ("utf-16", "utf-32") else "\ufeff"  # those drop it themselves
-        position, misfit = 0, f"is not {encoding.upper()} text"
-        while raw:
-            position += len(raw)
-            try:
-                text = decoder.decode(raw, final=not following)
-            except UnicodeDecodeError as error:
-                place = position - len(error.object) + error.start
-                raise _refusal(path, f"{misfit} (see byte {place:,})") from None
-            except UnicodeError as error:
-                raise _refusal(path, f"{misfit} ({error})") from None
-            if "\0" in text or len(CONTROL_CODES.findall(text)) > max(10, len(text) / 10):
-                raise _refusal(path, "holds control codes")
-            yield text.removeprefix(mark)
-            raw, following, mark = following, file.read(PIECE), ""
+    try:
+        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
+            encoding = taken[path] = given or json.detect_encoding(file.peek(4)[:4])
+            decoded = io.TextIOWrapper(file, encoding, errors="as_nul")
+            text, line = decoded.read(PIECE).removeprefix("\ufeff"), 1
+            # With no mark, the bytes could be in either order. Only the right one gives spaces.
+            if not given and encoding.endswith(("-le", "-be")) and not re.search("[ \n]", text):
+                raise _refusal(path, line, "could be read in more than one way")
+            while text:
+                if "\0" in text:
+                    line += text.count("\n", 0, text.index("\0"))
+                    raise _refusal(
+                        path, line, f"is not {encoding.removesuffix('-sig').upper()} text"
+                    )
+                if len(CONTROL_CODES.findall(text)) > max(10, len(text) / 10):
+                    raise _refusal(path, line, "holds control codes")
+                yield text
+                text, line = decoded.read(PIECE), line + text.count("\n")
+    except UnicodeError as error:
+        raise _refusal(path, 1, f"is not {str(given).upper()} text ({error})") from None
+    except (gzip.BadGzipFile, zlib.error, EOFError) as error:
+        raise ValueError(f"{path} is not a whole gzip file ({error}): fetch it again") from None
 
 
-def _is_ambiguous(raw: bytes, encoding: str) -> bool:
-    """Some encodings fit any bytes. A wrong guess would then raise no error, and train on noise."""
-    if encoding.endswith(("-le", "-be")):  # with no mark, only ASCII shows the order of the bytes
-        return not raw.decode(encoding, "ignore").encode("ascii", "ignore")
-    if encoding.startswith("utf") or raw.isascii():
-        return False
-    # UTF-8 that is cut short, or has a few damaged bytes, passes for an older encoding.
-    text = codecs.getincrementaldecoder("utf-8")("replace").decode(raw)
-    beyond_ascii = len(text) - len(text.encode("ascii", "ignore"))
-    return 2 * text.count("\ufffd") <= beyond_ascii or raw.startswith(codecs.BOM_UTF8)
-
-
-def _refusal(path: Path, trouble: str) -> ValueError:
+def _refusal(path: Path, line: int, trouble: str) -> ValueError:
     return ValueError(
-        f"{path} {trouble}, so it is binary, damaged, or in an encoding that cannot be told: "
-        "save it as plain text in UTF-8, or name its encoding with --encoding"
+        f"{path}, line {line}: it {trouble}. Unless it is a binary file, save it as UTF-8, or name "
+        "its encoding with --encoding, such as cp1252 for a western European Windows"
     )

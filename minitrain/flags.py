@@ -12,7 +12,7 @@ from minitrain.trainer.options import TrainConfig, spelled
 from minitrain.trainer.writing import Writer
 
 TOPICS = {  # the order of `train --help`
-    "data": "data val_data data_format encoding context",
+    "data": "data val_data columns data_format encoding context",
     "model": "init_from architecture layers heads kv_heads width dropout",
     "learning": "steps epochs batch_size lr warmup weight_decay clip seed",
     "saving memory": "micro_batch precision recompute activation_budget zero loss_chunk "
@@ -45,9 +45,9 @@ def add_training_commands(commands: Any) -> None:
     evaluator.set_defaults(command=evaluate)
     evaluator.add_argument("model", metavar="MODEL", help=MODEL)
     evaluator.add_argument(
-        "--data", required=True, metavar="PATH", help="text, or examples in JSON"
+        "--data", required=True, metavar="PATH", help="text, or records in JSON, CSV or parquet"
     )
-    for name in ("data_format", "encoding", "device"):
+    for name in ("columns", "data_format", "encoding", "device"):
         evaluator.add_flag(name, SETTINGS[name].default, **SETTINGS[name].metadata)
     window = "tokens in a sequence (default: the model's, up to 1024 of text or 8192 of an example)"
     evaluator.add_flag("context", None, type=int, help=window)

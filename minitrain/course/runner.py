@@ -7,7 +7,6 @@ import re
 import tempfile
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal
 
@@ -19,6 +18,7 @@ from minitrain.course.pace import Pace
 from minitrain.course.processes import MEMORY_LIMIT, run_limited
 from minitrain.course.tree import Tree, write_tree
 from minitrain.errors import UserError
+from minitrain.extras import require
 
 TRIES, DAY = 3, 86_400
 PYTEST = "import pytest; raise SystemExit(pytest.main())"
@@ -50,10 +50,7 @@ class Settings:
             raise UserError(f"--time-limit is {self.time_limit:g}: use seconds, up to a day's")
         if self.jobs < 1:
             raise UserError(f"--jobs is {self.jobs}: use 1 or more")
-        if not (find_spec("pytest") and find_spec("hypothesis")):
-            raise UserError(
-                "the tests need more: run `pip install pytest pytest-timeout hypothesis`"
-            )
+        require("course")
 
 
 @dataclass(frozen=True)

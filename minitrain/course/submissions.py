@@ -15,7 +15,6 @@ from minitrain.course.packing import Found, read_packed
 from minitrain.course.roster import plain_name, student_in
 from minitrain.course.tree import Tree, template
 from minitrain.course.workspace import MANIFEST
-from minitrain.text_encoding import find_encoding
 
 
 @dataclass(frozen=True)
@@ -125,7 +124,7 @@ def _likeliest(
 
 def _importable(content: bytes) -> bytes:
     """Python reads UTF-8, or what a file declares. PowerShell's `>`, for one, writes UTF-16."""
-    if (encoding := find_encoding(content)) != "utf-8":
+    if (encoding := json.detect_encoding(content)) not in ("utf-8", "utf-8-sig"):
         with suppress(SyntaxError, LookupError, UnicodeError):  # the tests will report it
             text = content.decode(encoding)
             declared, _ = tokenize.detect_encoding(io.BytesIO(text.encode()).readline)

@@ -90,8 +90,12 @@ def start_python(
     folder: Path | None = None,
     own_session: bool = False,
     may_fork: bool = True,
+    shares_files: bool = False,
 ) -> Process:
-    """Start `python -P -c code *arguments`. With `own_session`, it leads a new process group."""
+    """Start `python -P -c code *arguments`. With `own_session`, it leads a new process group.
+
+    With `shares_files`, it can be sent any `ScratchFile` that exists by now.
+    """
     # The number of threads is settled when torch is imported, and a fork inherits it.
     if may_fork and server.ADDRESS in os.environ and environment.get("OMP_NUM_THREADS") == "1":
         request = server.Request(
@@ -108,4 +112,5 @@ def start_python(
         stdout=stdout,
         stderr=stderr,
         start_new_session=own_session,
+        close_fds=not shares_files or os.name == "nt",
     )

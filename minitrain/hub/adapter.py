@@ -16,6 +16,7 @@ from minitrain.hub.weights import Spelling, prefixed
 def export_adapter(
     adapter: Mapping[str, Tensor],
     base: str,
+    revision: str | None,
     spelling: Spelling,
     texts: dict[str, str],
     folder: Path,
@@ -33,6 +34,7 @@ def export_adapter(
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": base,
+        "revision": revision,
         "r": len(adapter[first]),
         "lora_alpha": len(adapter[first]),
         "target_modules": sorted(layers),

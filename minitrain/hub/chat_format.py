@@ -1,29 +1,43 @@
 """How one model wants its examples: its template, its control tokens, and its end of a text."""
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from datetime import date
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import compress, groupby
+from operator import itemgetter
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from minitrain.chat import Example, Message, Span, mark_targets, reply_span
+from minitrain.chat import PLACEHOLDER, Example, Message, Render, Span, mark_targets, reply_span
 from minitrain.hub.conventions import GENERATION, TOKENIZER, Conventions, stop_tokens
-from minitrain.hub.templates import DEFAULT_MARK, Template, default_template
+from minitrain.hub.templates import DEFAULT_MARK, LONGEST, Template, default_template
 from minitrain.hub.tokenizer import Bytes, Tokenizer
+from minitrain.inputs.records import THOUGHTS
+
+FEW_REPLIES = 4  # `reply_span` writes the whole conversation out twice for each
 
 
 class ChatFormat:
     """An example that cannot be written in this format is a `ValueError`."""
 
     def __init__(
-        self, tokenizer: Tokenizer, conventions: Conventions, today: date | None = None
+        self,
+        tokenizer: Tokenizer,
+        conventions: Conventions,
+        today: date | None = None,
+        old_rules: bool = False,
     ) -> None:
-        """`today` is for the templates that tell the model the date."""
-        self.tokenizer, self.today = tokenizer, today or date.today()
+        """`today` is for the templates that tell the model the date.
+
+        `old_rules` gives the tokens that a run of format 2 or 3 had, so that it can resume.
+        """
+        self.tokenizer, self.today, self.old_rules = tokenizer, today or date.today(), old_rules
         stops = stop_tokens(conventions, tokenizer)
         if not stops and isinstance(tokenizer, Bytes):
             stops = [0]  # NUL, the one byte that no text holds
@@ -31,7 +45,8 @@ class ChatFormat:
         self._stops, self._conventions = stops, conventions
         self._settings = conventions.get(TOKENIZER, {})
         self._start, self._end = self._text_of(tokenizer.start), self._text_of(stops[:1])
-        self._enders = {*tokenizer.control_tokens, *(self._text_of([i]) for i in stops)} - {""}
+        added = tokenizer.control_tokens if old_rules else tokenizer.added_tokens
+        self._enders = {*added, *(self._text_of([i]) for i in stops)} - {""}
         self._control = re.compile("|".join(map(re.escape, tokenizer.control_tokens)) or "(?!)")
 
         own = _template_in(self._settings)
@@ -52,9 +67,17 @@ class ChatFormat:
         """The targets are the messages at the indices `replies`, or else all the assistant's."""
         if replies is None:
             replies = (i for i, message in enumerate(messages) if message["role"] == "assistant")
-        tokens, spans = self._locate(self.render, messages)
-        found = [reply_span(self.render, messages, index, self._enders) for index in replies]
-        return Example(tokens, mark_targets(spans, found))
+        text = self.render(messages)
+        if not self.old_rules:
+            _check_all_is_written(messages, text)
+        tokens, spans = self._locate(self.render, messages, text)
+        is_target = [False] * len(tokens)
+        for reply in self._reply_spans(messages, list(replies), text):
+            first = bisect_left(spans, reply[0], key=itemgetter(1))
+            last = bisect_right(spans, reply[1], key=itemgetter(0))
+            for index in compress(range(first, last), mark_targets(spans[first:last], [reply])):
+                is_target[index] = True
+        return Example(tokens, is_target)
 
     def encode_completion(self, prompt: str, completion: str) -> Example:
         """A chat model gets the two as turns. Any other reads one straight after the other."""
@@ -65,27 +88,38 @@ class ChatFormat:
         if not self._source.startswith(DEFAULT_MARK):
             return self.encode(messages)
 
+        if len(prompt) + len(completion) > LONGEST:
+            raise ValueError(f"it is over the limit of {LONGEST:,} characters for an example")
+        start, lead = self._opening()
+
         def joined(turns: Sequence[Message]) -> str:
-            return self._start + turns[0]["content"] + turns[1]["content"] + self._end
+            return lead + turns[0]["content"] + turns[1]["content"] + self._end
 
-        tokens, spans = self._locate(joined, messages)
-        reply = len(self._start + prompt), len(joined(messages))
-        return Example(tokens, mark_targets(spans, [reply]))
+        tokens, spans = self._locate(joined, messages, text := joined(messages))
+        is_target = mark_targets(spans, [(len(lead + prompt), len(text))])
+        return Example(start + tokens, [False] * len(start) + is_target)
 
-    def encode_text(self, text: str) -> Example:
+    def encode_text(self, text: str) -> NDArray[np.int32]:
         """All of it is a target. As in a text file, it may spell out control tokens."""
+        start, lead = self._opening()
         end = "" if text.rstrip().endswith(self._end) else self._end
-        tokens, _ = self.tokenizer.locate(self._start + text.removeprefix(self._start) + end)
-        return Example(tokens, [True] * len(tokens))
+        parts = self.tokenizer.encode([lead + text.removeprefix(self._start) + end])
+        return np.concatenate([np.array(start, np.int32), *parts])
 
     def prompt(self, messages: Sequence[Message]) -> list[int]:
         """Return the tokens after which the model writes its reply."""
-        return self._locate(lambda turns: self.render(turns, open_reply=True), messages)[0]
+        render = partial(self.render, open_reply=True)
+        return self._locate(render, messages, render(messages))[0]
 
     @property
     def stop_tokens(self) -> list[int]:
         """The model's own, and the one with which its template ends a reply."""
         return [i for i in dict.fromkeys([*self._stops, self.reply_end]) if i is not None]
+
+    @property
+    def has_own_end_of_turn(self) -> bool:
+        """Tell whether the template ends a reply with a token that transformers would run past."""
+        return self.came_with_model and self.stop_tokens != self._stops
 
     @property
     def ends_replies(self) -> bool:
@@ -105,19 +139,70 @@ class ChatFormat:
         special = {key: x for key, x in self._settings.items() if key.endswith("_token") and x}
         return Template(self._source, special, self.today)
 
+    def _opening(self) -> tuple[list[int], str]:
+        """Return what begins a text, as tokens or as text.
+
+        After a `<s>` that is spelled out, SentencePiece would not mark the first word as a word.
+        """
+        return ([], self._start) if self.old_rules else (self.tokenizer.start, "")
+
+    def _reply_spans(
+        self, messages: Sequence[Message], replies: list[int], text: str
+    ) -> list[Span]:
+        spans = self._all_at_once(messages, replies, text) if len(replies) > FEW_REPLIES else None
+        spans = spans or [reply_span(self.render, messages, i, self._enders) for i in replies]
+        for number, (index, (start, end)) in enumerate(zip(replies, spans, strict=True)):
+            # The model writes its thoughts too, from where its turn opens.
+            if thoughts := [x for key, x in messages[index].items() if key in THOUGHTS]:
+                earliest = spans[number - 1][1] if number else 0
+                places = (text.rfind(thought.strip(), earliest, start) for thought in thoughts)
+                start = min((place for place in places if place >= 0), default=start)
+                if (opened := text.rfind(self._reply_header, earliest, start)) >= 0:
+                    start = opened + len(self._reply_header) if self._reply_header else start
+                spans[number] = start, end
+        return spans
+
+    def _all_at_once(
+        self, messages: Sequence[Message], replies: list[int], text: str
+    ) -> list[Span] | None:
+        """`reply_span`'s idea with a placeholder for every reply. It gives up on any surprise."""
+        hollow = list(messages)
+        for index in replies:
+            hollow[index] = messages[index] | {"content": PLACEHOLDER}
+        before, *gaps = self.render(hollow).split(PLACEHOLDER)
+        if len(gaps) != len(replies) or not text.startswith(before):
+            return None
+        spans, position = [], len(before)
+        for index, gap in zip(replies, gaps, strict=True):
+            reply = messages[index]["content"]
+            forms = reply, reply.strip(), reply.lstrip("\n"), reply.lstrip(), reply.rstrip()
+            written = next((x for x in forms if text.startswith(x + gap, position)), None)
+            if written is None:
+                return None
+            # The gap alone is enough of the template to find the end of the turn in.
+            _, length = reply_span(
+                partial(_followed_by, gap), [{"content": written}], 0, self._enders
+            )
+            spans.append((position, position + length))
+            position += len(written + gap)
+        return spans if position == len(text) else None
+
+    @cached_property
+    def _reply_header(self) -> str:
+        """What the template writes to open the assistant's turn."""
+        question = [{"role": "user", "content": "a"}]
+        return self.render(question, open_reply=True).removeprefix(self.render(question))
+
     def _locate(
-        self, render: Callable[[Sequence[Message]], str], messages: Sequence[Message]
+        self, render: Render, messages: Sequence[Message], text: str
     ) -> tuple[list[int], list[Span]]:
-        """Tokenize, so that a message which spells out a control token cannot pass for one."""
-        text = render(messages)
+        """Tokenize `text`, so that a message which spells a control token cannot pass for one."""
         tokens, spans = self.tokenizer.locate(text)
-        if not any(self._control.search(message["content"]) for message in messages):
+        if not any(self._control.search(x) for message in messages for x in message.values()):
             return tokens, spans
 
         # With those spellings blotted out, the control tokens that remain are the template's.
-        blotted = render(
-            [m | {"content": self._control.sub(_blot, m["content"])} for m in messages]
-        )
+        blotted = render([{k: self._control.sub(_blot, x) for k, x in m.items()} for m in messages])
         if len(blotted) != len(text):
             raise ValueError("a message spells out a control token, which the template acts on")
         controls = set(self.tokenizer.control_tokens.values())
@@ -130,13 +215,33 @@ class ChatFormat:
             stretch = list(group)
             if not real and controls.intersection(token for token, _ in stretch):
                 start, end = located[-1][1][1] if located else 0, stretch[-1][1][1]
-                again = zip(*self.tokenizer.locate(text[start:end], as_text=True), strict=True)
+                is_start = start == 0 or self.old_rules
+                again = zip(*self.tokenizer.locate(text[start:end], True, is_start), strict=True)
                 stretch = [(token, (start + a, start + b)) for token, (a, b) in again]
             located += stretch
         return [token for token, _ in located], [span for _, span in located]
 
     def _text_of(self, tokens: list[int]) -> str:
         return self.tokenizer.decode(torch.tensor(tokens, dtype=torch.long))
+
+
+def _check_all_is_written(messages: Sequence[Message], text: str) -> None:
+    """A template may change the spaces in a message. Some drop thoughts, or a system message."""
+    text, position = "".join(text.split()), 0
+    for number, message in enumerate(messages, start=1):
+        for key in (key for key in (*THOUGHTS, "content") if key in message):
+            said = "".join(message[key].split())
+            if (found := text.find(said, position)) >= 0:
+                position = found
+            elif said not in text:
+                raise ValueError(
+                    f"the chat template does not write message {number} as it stands, but drops "
+                    f'some of its "{key}": remove that from the data, or use another template'
+                )
+
+
+def _followed_by(gap: str, messages: Sequence[Message]) -> str:
+    return messages[0]["content"] + gap
 
 
 def _blot(match: re.Match[str]) -> str:

@@ -24,7 +24,9 @@ def conventions_of(source: Repository, vocab_size: int) -> Conventions:
         }
 
     model = read_json(source.require(MODEL))
-    theirs = source.optional_json(TOKENIZER) | source.optional_json("special_tokens_map.json")
+    theirs = source.optional_json(TOKENIZER)
+    if "added_tokens_decoder" not in theirs:  # or else transformers ignores this older file
+        theirs |= source.optional_json("special_tokens_map.json")
     tokenizer = {
         key: _as_text(value)
         for key, value in theirs.items()
@@ -46,6 +48,12 @@ def stop_tokens(conventions: Conventions, tokenizer: Tokenizer) -> list[int]:
         if ids := _ids(conventions.get(name, {}).get("eos_token_id")):
             return ids
     return _ids(tokenizer.id_of(str(conventions.get(TOKENIZER, {}).get("eos_token", END_OF_TEXT))))
+
+
+def stopping_at(tokens: list[int], conventions: Conventions) -> Conventions:
+    """Return conventions by which `generate` stops at each of these tokens."""
+    generation = conventions.get(GENERATION) or conventions.get(MODEL, {})
+    return conventions | {GENERATION: generation | {"eos_token_id": tokens}}
 
 
 def _ids(value: Any) -> list[int]:

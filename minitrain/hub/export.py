@@ -44,7 +44,9 @@ def other_files(
     config: Any, spelling: Spelling, tokenizer: str, conventions: Conventions | None
 ) -> dict[str, str]:
     """Return the text of each file that goes beside the weights, by its name."""
-    special = {token["content"]: token["id"] for token in json.loads(tokenizer)["added_tokens"]}
+    parsed = json.loads(tokenizer)
+    added = {token.pop("id"): token for token in parsed["added_tokens"]}
+    special = {token["content"]: number for number, token in added.items()}
     described = spelling.their_config(config, special.get(END_OF_TEXT))
     # Only GPT-2's files mean its end of text when they leave a special token out.
     is_gpt2 = described["model_type"] == "gpt2"
@@ -59,6 +61,9 @@ def other_files(
         GENERATION: {},
         MODEL: described,
     }
+    if parsed["model"].get("byte_fallback"):
+        # llama.cpp reads SentencePiece's tokenizer.model, and looks here for tokens added later.
+        ours[TOKENIZER]["added_tokens_decoder"] = added
     texts = {"tokenizer.json": tokenizer}
     for name, defaults in ours.items():
         said = (conventions or {}).get(name, {})

@@ -78,6 +78,7 @@ def their_config(config: GPTConfig, end_of_text: int | None) -> dict[str, Any]:
         "model_type": "gpt2",
         "architectures": ["GPT2LMHeadModel"],
         **{key: getattr(config, ours) for ours, (key, _) in SIZES.items()},
+        "n_ctx": config.context,  # transformers has dropped it, but llama.cpp's converter asks
         **{key: allowed[0] for key, allowed in FIXED.items()},
         **dict.fromkeys(["attn_pdrop", "embd_pdrop", "resid_pdrop"], config.dropout),
         **dict.fromkeys(["bos_token_id", "eos_token_id"], end_of_text),

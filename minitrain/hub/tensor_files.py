@@ -98,6 +98,11 @@ class TensorFiles:
                     return
         tensor.copy_(self.read(name))
 
+    def add_name(self, name: str, stored: str) -> None:
+        """Let the tensor `stored` be read as `name` too."""
+        self.paths[name], self.shapes[name] = self.paths[stored], self.shapes[stored]
+        self._places[name] = self._places[stored]
+
     def _add(self, path: Path) -> None:
         """A file is the length of its header, the header in JSON, and then the tensors' bytes."""
         with safe_open(path, "pt") as checked, path.open("rb") as file:

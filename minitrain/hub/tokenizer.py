@@ -13,10 +13,11 @@ from numpy.typing import NDArray
 from minitrain.chat import Span
 from minitrain.data import decode
 from minitrain.errors import UserError
-from minitrain.hub.extras import optional
+from minitrain.extras import optional
 
 END_OF_TEXT = "<|endoftext|>"
-CUT_AFTER = 100_000  # characters, since a tokenizer takes far more memory than its text
+SPACE = "\u2581"  # as SentencePiece spells it
+CUT_AFTER = 50_000  # characters, since a tokenizer takes far more memory than its text
 
 
 class Bytes:
@@ -26,13 +27,17 @@ class Bytes:
 
     def __init__(self) -> None:
         self.control_tokens: dict[str, int] = {}
+        self.added_tokens: set[str] = set()
         self.start: list[int] = []
+        self.sentencepiece: Path | None = None
 
     def encode(self, pieces: Iterable[str]) -> Iterator[NDArray[np.integer]]:
         for piece in pieces:
             yield np.frombuffer(piece.encode(errors="surrogateescape"), np.uint8)
 
-    def locate(self, text: str, as_text: bool = False) -> tuple[list[int], list[Span]]:
+    def locate(
+        self, text: str, as_text: bool = False, is_start: bool = True
+    ) -> tuple[list[int], list[Span]]:
         """Return the tokens, and the characters that each came from."""
         spans = [(i, i + 1) for i, character in enumerate(text) for _ in character.encode()]
         return list(text.encode()), spans
@@ -85,10 +90,21 @@ class BytePairs:
         self.size: int = 1 + max(self.ids())
         known = self._tokenizer.get_added_tokens_decoder()
         self.control_tokens = {token.content: i for i, token in known.items() if token.special}
+        self.added_tokens = {token.content for token in known.values() if token.content.strip()}
+        self.sentencepiece: Path | None = None  # the same in its first form, which llama.cpp reads
         probe = self._tokenizer.encode("a")
         # What it puts before every text, such as Llama's <|begin_of_text|>.
         self.start: list[int] = probe.ids[: [*probe.special_tokens_mask, 0].index(0)]
         self._is_lost: dict[str, bool] = {}
+
+    @property
+    def is_sentencepiece(self) -> bool:
+        return getattr(self._tokenizer.model, "byte_fallback", False) and bool(self.id_of(SPACE))
+
+    def mark_spaces(self, prepend_scheme: str) -> None:
+        """Choose where a SentencePiece tokenizer adds a space: "first", "always" or "never"."""
+        marker = optional("tokenizers").pre_tokenizers.Metaspace(SPACE, prepend_scheme, split=False)
+        self._tokenizer.normalizer, self._tokenizer.pre_tokenizer = None, marker
 
     def encode(self, pieces: Iterable[str]) -> Iterator[NDArray[np.integer]]:
         # Some tokenizers put a space before a text. A word in front, whose tokens we then drop,
@@ -102,13 +118,24 @@ class BytePairs:
     def _ids_of(self, text: str) -> list[int]:
         return self._tokenizer.encode(well_formed(text), add_special_tokens=False).ids
 
-    def locate(self, text: str, as_text: bool = False) -> tuple[list[int], list[Span]]:
-        """With `as_text`, the spelling of a control token is tokenized like any other text."""
+    def locate(
+        self, text: str, as_text: bool = False, is_start: bool = True
+    ) -> tuple[list[int], list[Span]]:
+        """With `as_text`, the spelling of a control token is tokenized like any other text.
+
+        Unless it `is_start`, the text follows a control token, and gets no space of a first word.
+        """
+        marker = self._tokenizer.pre_tokenizer
+        omits_space = not is_start and getattr(marker, "prepend_scheme", None) == "first"
         self._tokenizer.encode_special_tokens = as_text
+        if omits_space:
+            marker.prepend_scheme = "never"
         try:
             encoding = self._tokenizer.encode(text, add_special_tokens=False)
         finally:
             self._tokenizer.encode_special_tokens = False
+            if omits_space:
+                marker.prepend_scheme = "first"
         return encoding.ids, encoding.offsets
 
     def lost_in(self, text: str) -> Counter[str]:
@@ -173,9 +200,11 @@ def _byte_pairs(model: object) -> Any:
 def _cut_between_words(pieces: Iterable[str]) -> Iterator[str]:
     """No token runs from a word into the space after it, so a cut there changes none."""
     waiting = ""
-    for piece in pieces:
+    for piece in (
+        text[i : i + CUT_AFTER] for text in pieces for i in range(0, len(text), CUT_AFTER)
+    ):
         cut = re.search(r"\w(?=[ \n])", piece) or re.search(r"\S(?=[ \n])", piece)
-        if cut and len(waiting) > CUT_AFTER:
+        if cut and len(waiting) >= CUT_AFTER:
             yield waiting + piece[: cut.end()]
             waiting, piece = "", piece[cut.end() :]
         waiting += piece

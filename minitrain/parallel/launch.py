@@ -1,7 +1,7 @@
 """Run a function on several ranks of this machine, from a script, a test or a notebook.
 
 Each rank is a Python process. It reads jobs from its standard input, and writes each result
-into a private folder, in which the ranks also find each other. No port is fixed.
+into a file that has no name. The ranks find each other in a private folder, so no port is fixed.
 """
 
 import os
@@ -11,16 +11,15 @@ import tempfile
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, BinaryIO, Self, TypeVar
 
 import cloudpickle
 import psutil
 
 from minitrain.errors import RankError
-from minitrain.files import patiently
+from minitrain.files import ScratchFile
 from minitrain.forks.client import Process, start_python
-from minitrain.parallel.worker import Failure, result_path
+from minitrain.parallel.worker import Failure
 
 T = TypeVar("T")
 
@@ -61,14 +60,17 @@ class Ranks:
         self._folder = tempfile.TemporaryDirectory(prefix="minitrain-", ignore_cleanup_errors=True)
         self._processes: list[Process] = []
         self._inboxes: list[BinaryIO] = []
+        self._results = [ScratchFile() for _ in range(nproc)]
+        self._is_ready = ScratchFile(bytes(nproc))  # a rank sets its byte once its result is whole
         arguments = [self._folder.name, device, str(timeout)]
+        options: dict[str, Any] = {"shares_files": True}
+        options["may_fork"] = device == "cpu"  # CUDA does not survive a fork
         for rank in range(nproc):
             theirs, ours = os.pipe()
             self._inboxes.append(os.fdopen(ours, "wb"))
             environment, streams = _environment(rank, nproc, threads), (theirs, None, None)
-            self._processes.append(  # CUDA does not survive a fork
-                start_python(_START_RANK, arguments, environment, streams, may_fork=device == "cpu")
-            )
+            process = start_python(_START_RANK, arguments, environment, streams, **options)
+            self._processes.append(process)
             os.close(theirs)
 
     def run(self, fn: Callable[..., T], *args: Any) -> list[T]:
@@ -77,9 +79,9 @@ class Ranks:
             raise RuntimeError("these ranks are closed: start new ones")
         job = cloudpickle.dumps((fn, args))  # unlike pickle, it can send closures and lambdas
         try:
-            for inbox in self._inboxes:
+            for inbox, result in zip(self._inboxes, self._results, strict=True):
                 with suppress(OSError):  # a dead rank is reported by `_collect`
-                    pickle.dump(job, inbox)
+                    pickle.dump((job, result, self._is_ready), inbox)
                     inbox.flush()
             return self._collect()
         except BaseException:
@@ -99,7 +101,7 @@ class Ranks:
             with suppress(OSError):
                 inbox.close()
             process.wait()
-        self._processes = []
+        self._processes, self._results = [], []
         self._folder.cleanup()
 
     def __enter__(self) -> Self:
@@ -110,15 +112,13 @@ class Ranks:
 
     def _collect(self) -> list[Any]:
         results: dict[int, Any] = {}
-        started = time.monotonic()
+        started, is_ready = time.monotonic(), self._is_ready.map()
         while len(results) < self.nproc:
             # Look often at first, and seldom once the job has proved to be long.
             time.sleep(min(0.1, 0.001 + (time.monotonic() - started) / 20))
             for rank in range(self.nproc):
-                path = result_path(Path(self._folder.name), rank)
-                if path.exists():
-                    results[rank] = pickle.loads(patiently(path.read_bytes))
-                    patiently(path.unlink)
+                if is_ready[rank]:
+                    results[rank], is_ready[rank] = pickle.loads(self._results[rank].map()), 0
             self._raise_first_failure(results)
         return [results[rank] for rank in range(self.nproc)]
 

@@ -17,8 +17,10 @@ import cloudpickle
 import torch.distributed as dist
 
 from minitrain.errors import is_out_of_memory
-from minitrain.files import rename
+from minitrain.files import ScratchFile
 from minitrain.parallel.group import join_group
+
+Order = tuple[bytes, ScratchFile, ScratchFile]  # a job, a place for its result, and one to say so
 
 
 @dataclass
@@ -28,18 +30,14 @@ class Failure:
     mishap: OSError | MemoryError | None  # such as a full disk, which is no fault of the code
 
 
-def result_path(folder: Path, rank: int) -> Path:
-    return folder / f"result-{rank}"
-
-
 def serve() -> None:
     folder, device, timeout = Path(sys.argv[1]), sys.argv[2], float(sys.argv[3])
     rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    jobs: SimpleQueue[bytes] = SimpleQueue()
+    jobs: SimpleQueue[Order] = SimpleQueue()
     threading.Thread(target=_listen, args=(_take_stdin(), jobs, folder), daemon=True).start()
 
     while True:
-        job = jobs.get()
+        job, outbox, is_ready = jobs.get()
         try:
             if not dist.is_initialized():
                 join_group(device, timeout, dist.FileStore(str(folder / "store"), world_size))
@@ -49,9 +47,9 @@ def serve() -> None:
             result = pickle.dumps(Failure(time.time(), traceback.format_exc(), _mishap(error)))
         with suppress(OSError):  # the terminal may have closed
             sys.stdout.flush()
-        unfinished = result_path(folder, rank).with_suffix(".partial")
-        unfinished.write_bytes(result)
-        rename(unfinished, result_path(folder, rank))
+        with outbox.writing() as output:
+            output.write(result)
+        is_ready.map()[rank] = 1
 
 
 def _mishap(error: Exception) -> OSError | MemoryError | None:
@@ -68,7 +66,7 @@ def _take_stdin() -> BinaryIO:
     return pipe
 
 
-def _listen(parent: BinaryIO, jobs: SimpleQueue[bytes], folder: Path) -> None:
+def _listen(parent: BinaryIO, jobs: SimpleQueue[Order], folder: Path) -> None:
     """Pass jobs on. The pipe closes however the parent ends, and then this rank ends too."""
     try:
         while True:

@@ -27,7 +27,7 @@ DEFAULTS = TrainConfig(
 FLAGS = {
     *("data", "out", "steps", "seed", "lr", "clip", "dropout", "layers", "heads", "width"),
     *("context", "batch_size", "micro_batch", "precision", "nproc", "threads", "device"),
-    *("encoding", "data_format", "architecture", "kv_heads"),
+    *("encoding", "data_format", "columns", "architecture", "kv_heads"),
 }
 FEWEST_STEPS = 4  # one to warm up, one to time, and one for each meter, since they slow it down
 
@@ -120,7 +120,7 @@ def _train_in_turn(sides: dict[str, Settings], corpus: Corpus) -> dict[str, Outc
             except FloatingPointError:
                 return f"{name} overflows even at the lowest loss scale"
 
-    held_out = corpus.validation.validation_batch(config.context, QUICK_EVALUATION)
+    held_out = corpus.held_out().validation_batch(config.context, QUICK_EVALUATION)
     losses = {name: learner.evaluate(held_out) for name, learner in learners.items()}
     if not math.isfinite(sum(losses.values())):
         return "a loss is not finite"

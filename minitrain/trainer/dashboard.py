@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from minitrain.hub.extras import optional
+from minitrain.extras import optional
 
 
 def writer_class() -> Any:

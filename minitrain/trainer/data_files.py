@@ -1,10 +1,12 @@
 """Reading what `--data` names, as running text or as examples. A mistake is a `UserError`."""
 
+import math
 import os
+import re
+import tempfile
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
@@ -13,118 +15,136 @@ from minitrain.corpus import files_in, read_pieces, standard_library
 from minitrain.errors import UserError
 from minitrain.hub.chat_format import ChatFormat
 from minitrain.hub.configs import read_json
-from minitrain.json_examples import (
-    OPENING,
-    SHAPES_IN_WORDS,
-    BadRecord,
-    Record,
-    holds_examples,
-    read_records,
-    words_of,
-)
-from minitrain.trainer.examples import Examples, Tally, counted, write_examples
+from minitrain.inputs.records import Record, RecordReader, texts_of
+from minitrain.inputs.rows import format_by_name, format_by_start, read_rows
+from minitrain.trainer.examples import Examples, Tally, WholeExamples, counted
 from minitrain.trainer.text import Stream, write_stream
 
 KEYS_OF_A_RUN = {"format", "model", "train", "request"}  # a data set's config may have some too
-JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+# The files that a published data set has beside its records.
+PAPERWORK = re.compile(
+    r"(?i)(readme|licen[cs]e|notice|citation)([.-]\w+)*|dataset_(infos?|dict)\.json"
+)
 
 
 class Reading(NamedTuple):
-    """The flags `--encoding` and `--data-format`."""
+    """The flags `--encoding`, `--data-format` and `--columns`."""
 
     encoding: str | None = None
     data_format: str = "auto"
+    columns: str | None = None
 
 
 class DataFile:
-    """A file or a folder, or with no `path` Python's own source.
+    """A file or a folder, or with no `path` Python's own source. It may be a pipe.
 
-    Its start tells whether it holds examples. Nothing is read twice, since it may be a pipe.
+    First `tokenize` it. Once the context has been chosen, `fitted` gives its sequences.
     """
 
-    def __init__(self, flag: str, path: str | None, reading: Reading, scratch: Path) -> None:
-        _check_flags(flag, path, reading.encoding)
+    def __init__(
+        self,
+        flag: str,
+        path: str | None,
+        reading: Reading,
+        chat: ChatFormat,
+        apart: str | None = None,
+    ) -> None:
+        """A folder is read without the file or folder `apart`."""
+        _check_flags(flag, path, reading)
         self.flag, self.name = flag, "Python's standard library" if path is None else path
-        self.tally, self.lost = Tally(), Counter[str]()
-        self._scratch, self._notes = scratch, list[str]()
-        self._encodings: dict[Path, str] = {}
-        if path is None:
-            self.has_examples, self._pieces = False, iter([standard_library()])
-            return
-
-        leave_out = partial(_is_our_output, scratch)
-        self._read = partial(read_pieces, encoding=reading.encoding, taken=self._encodings)
-        with self._explaining():
-            self._files = list(files_in(Path(path), leave_out))
-            pieces = self._read(path, leave_out=leave_out)
-            head = next(pieces, "")
-        self._pieces = chain([head], pieces)
-        self.has_examples = reading.data_format == "auto" and self._looks_like_examples(head)
-
-    def tokenize(self, chat: ChatFormat, context: int, whole: bool = False) -> Stream | Examples:
-        """A text that is read `whole`, and not at random, begins as the model's texts do."""
-        path, first = self._scratch / self.flag.strip("-"), chat.tokenizer.start if whole else []
-        with self._explaining():
-            if self.has_examples:
-                examples, self.tally = write_examples(self._records(chat), chat, context, path)
-                self._notes += self.tally.describe(context)
-                if not examples:
-                    raise UserError(
-                        f"nothing is left of {self.name} to learn. {'. '.join(self._notes)}"
-                    )
-                return examples
-            stream = write_stream(self._checked(self._pieces, chat), chat.tokenizer, path, first)
-        if len(stream) == len(first):
-            raise UserError(f"{self.name} is empty: give {self.flag} a file with text in it")
-        if whole and len(stream) < 2:
-            raise UserError(f"{self.name} is one token long: give {self.flag} more text")
-        return stream
+        self.tally, self.lost, self.notes = Tally(), Counter[str](), list[str]()
+        self._reading, self._chat = reading, chat
+        self._reader = RecordReader(reading.columns, chat.old_rules)
+        self._sources: list[tuple[Path, str, Iterator[str]]] = []  # each with its format and text
+        self._text: Iterable[str] = [standard_library()] if path is None else []
+        if path is not None:
+            with self._explaining():
+                self._look_at(Path(path), None if chat.old_rules else apart)
 
     @property
-    def notes(self) -> list[str]:
-        """All that the user should know about how it was read."""
-        notes = []
-        for encoding in sorted(set(self._encodings.values()) - {"utf-8", "utf-8-sig"}):
-            first, *others = (path for path, taken in self._encodings.items() if taken == encoding)
-            files = f"{first} and {len(others):,} more" if others else first
-            notes.append(f"Read {files} as {encoding}. If that is wrong, give --encoding")
+    def has_examples(self) -> bool:
+        return bool(self._sources)
+
+    def tokenize(self, whole: bool = False) -> None:
+        """A text that is read `whole`, and not at random, begins as the model's texts do."""
+        first = self._chat.tokenizer.start if whole else []
+        self.tokens: Stream | WholeExamples
+        with self._explaining():
+            if self.has_examples:
+                self.tokens = WholeExamples(self._records(), self._chat)
+            else:
+                self.tokens = write_stream(
+                    map(self._noted, self._text), self._chat.tokenizer, first
+                )
+                if len(self.tokens) == len(first):
+                    raise UserError(
+                        f"{self.name} is empty: give {self.flag} a file with text in it"
+                    )
+                if whole and len(self.tokens) < 2:
+                    raise UserError(f"{self.name} is one token long: give {self.flag} more text")
+        if unread := sorted(self._reader.unread):
+            self.notes.append(f"Not reading these keys of {self.name}: {', '.join(unread[:50])}")
         if self.lost:
-            notes.append(describe_lost(self.lost, self.name))
-        return notes + self._notes
+            self.notes.append(describe_lost(self.lost, self.name))
 
-    def _looks_like_examples(self, head: str) -> bool:
-        in_json = [file for file in self._files if file.suffix.lower() in JSON_SUFFIXES]
-        if Path(self.name).is_dir():
-            if in_json == self._files and holds_examples(head):
-                return True
-            reason = f"examples need a folder of JSON files alone, with {SHAPES_IN_WORDS}"
-        else:
-            # An article may well quote a record, so a file must also be named or begin as JSON.
-            if not in_json and not OPENING.match(head):
-                return False
-            if holds_examples(head):
-                return True
-            in_json, reason = self._files, f"it has no record with {SHAPES_IN_WORDS}"
-        if in_json:
-            self._notes.append(f"Read {in_json[0]} as plain text, braces and all: {reason}")
-        return False
+    def fitted(self, context: int) -> Stream | Examples:
+        if isinstance(self.tokens, Stream):
+            return self.tokens
+        examples, self.tally = self.tokens.fitted(context)
+        losses = self.tally.describe(context, self.tokens.longest[0])
+        if not examples:
+            raise UserError(f"nothing is left of {self.name} to learn. {'. '.join(losses)}".strip())
+        self.notes += losses
+        return examples
 
-    def _records(self, chat: ChatFormat) -> Iterator[tuple[str, Record]]:
-        for file in self._files:
-            text = "".join(self._pieces if len(self._files) == 1 else self._read(file))
+    def _look_at(self, path: Path, apart: str | None) -> None:
+        """Tell records from text."""
+        if not path.is_dir():
+            file_format, self._text = self._opened(path)
+            self._sources = [(path, file_format, self._text)] if file_format else []
+            return
+
+        def is_no_data(entry: Path) -> bool:
+            return _is_our_output(entry) or (apart is not None and _is_same(entry, Path(apart)))
+
+        files = [file for file in files_in(path, is_no_data) if file.stat().st_size]
+        formats = {file: self._opened(file)[0] for file in files}
+        data = [file for file in files if not PAPERWORK.fullmatch(file.name)]
+        records, texts = ([f for f in data if bool(formats[f]) == kind] for kind in (True, False))
+        if records and texts:
+            raise UserError(
+                f"{path} holds both records, as in {records[0]}, and text, as in {texts[0]}: give "
+                f"{self.flag} only one kind, or take all as text with --data-format text"
+            )
+        encoding = self._reading.encoding
+        self._sources = [(f, str(formats[f]), read_pieces(f, encoding)) for f in records]
+        self._text = read_pieces(
+            path, encoding, None, lambda f: is_no_data(f) or bool(formats.get(f))
+        )
+
+    def _opened(self, file: Path) -> tuple[str | None, Iterator[str]]:
+        """Return the format of a file's records, or None if it is text, and what it says."""
+        pieces = read_pieces(file, self._reading.encoding)
+        if self._reading.data_format == "text":
+            return None, pieces
+        if (named := format_by_name(file)) is not None:
+            return named, pieces
+        head = next(pieces, "")
+        told = "csv" if self._reading.columns else None
+        return format_by_start(head) or told, chain([head] if head else [], pieces)
+
+    def _records(self) -> Iterator[tuple[str, Record]]:
+        for place, row in chain.from_iterable(read_rows(*source) for source in self._sources):
             try:
-                for line, record in read_records(text):
-                    self.lost += chat.tokenizer.lost_in(words_of(record))
-                    yield f"{file}, line {line}", record
-            except BadRecord as error:
-                raise ValueError(
-                    f"{file}, {error}: mend or remove that record, or use --data-format text"
-                ) from None
+                record = self._reader.read(row)
+            except (ValueError, RecursionError) as error:
+                raise ValueError(f"{place}: {error}") from None
+            self._noted("".join(texts_of(record)))
+            yield place, record
 
-    def _checked(self, pieces: Iterable[str], chat: ChatFormat) -> Iterator[str]:
-        for piece in pieces:
-            self.lost += chat.tokenizer.lost_in(piece)
-            yield piece
+    def _noted(self, text: str) -> str:
+        self.lost += self._chat.tokenizer.lost_in(text)
+        return text
 
     @contextmanager
     def _explaining(self) -> Iterator[None]:
@@ -133,7 +153,7 @@ class DataFile:
         except OSError as error:
             if error.filename is None:
                 raise UserError(
-                    f"cannot copy {self.name} to {self._scratch.parent} ({error.strerror}): "
+                    f"cannot copy {self.name} to {tempfile.gettempdir()} ({error.strerror}): "
                     "make room there, or set TMPDIR to another folder"
                 ) from None
             raise UserError(
@@ -144,6 +164,21 @@ class DataFile:
             raise UserError(str(error)) from None
 
 
+def context_for(files: Sequence[DataFile], usual: int, most: int | None) -> int:
+    """Return a context that cuts no example. The model takes at `most` so many tokens."""
+    wholes = (file.tokens for file in files if isinstance(file.tokens, WholeExamples))
+    needed, place = max((examples.longest for examples in wholes), default=(0, ""))
+    if most is not None and needed > most:
+        raise UserError(
+            f"{place}: it is {needed:,} tokens long, and the model takes at most {most:,}. "
+            f"To cut such examples short, add --context {most}"
+        )
+    if needed <= usual:
+        return usual
+    rounded = 64 * math.ceil(needed / 64)  # a new model then has room for slightly longer ones
+    return min(rounded, most or rounded)
+
+
 def describe_lost(lost: Counter[str], where: str) -> str:
     codes = ", ".join(f"U+{ord(character):04X}" for character in sorted(lost)[:5])
     return (
@@ -152,26 +187,34 @@ def describe_lost(lost: Counter[str], where: str) -> str:
     )
 
 
-def _check_flags(flag: str, path: str | None, encoding: str | None) -> None:
+def _check_flags(flag: str, path: str | None, reading: Reading) -> None:
     if path == "":
         raise UserError(f"{flag} is empty: give it a text file, or a folder of them")
-    if encoding is not None:
+    if reading.columns is not None and (path is None or reading.data_format == "text"):
+        raise UserError("--columns names the keys of records, and this data is read as text")
+    if reading.encoding is not None:
         if path is None:
             raise UserError("--encoding says how --data was saved: add --data")
         try:
-            "text".encode(encoding)
+            "text".encode(reading.encoding)
         except (LookupError, ValueError):
             raise UserError(
-                f"--encoding {encoding} is unknown: use a name such as utf-8, cp1252 or utf-16-le"
+                f"--encoding {reading.encoding} is unknown: use a name such as utf-8, cp1252 or "
+                "utf-16-le"
             ) from None
 
 
-def _is_our_output(scratch: Path, path: Path) -> bool:
+def _is_same(one: Path, other: Path) -> bool:
+    return one.exists() and other.exists() and one.samefile(other)
+
+
+def _is_our_output(path: Path) -> bool:
     """With `--data .`, the text would otherwise change as soon as a run had written anything."""
     with suppress(OSError, UserError):
         if (path / "config.json").is_file():
             is_export = (path / "model.safetensors").exists()
             return is_export or read_json(path / "config.json").keys() >= KEYS_OF_A_RUN
-        ours = scratch.stat(), os.fstat(1), os.fstat(2)  # the last two may lead to a log
-        return any(os.path.samestat(path.stat(), each) for each in ours)
+        if path.is_dir():
+            return (path / "adapter_model.safetensors").exists()
+        return any(os.path.samestat(path.stat(), os.fstat(stream)) for stream in (1, 2))  # a log
     return False

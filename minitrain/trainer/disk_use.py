@@ -31,8 +31,8 @@ def offload_bytes(config: Settings) -> tuple[int, int]:
 
 def run_folder_bytes(config: Settings, done: int, saved: int) -> int:
     """Return the most that the run's folder will grow by. It has `saved` checkpoints so far."""
-    every = config.save_every or config.steps
-    due = (config.steps - 1) // every - done // every + 1 if done < config.steps else 0
+    left = config.steps - done
+    due = left if config.save_every else min(left, 1)  # the clock may call for one at any step
     count = census_of(config).trained
     # The oldest checkpoint goes only when the new one is complete. The final weights come last.
     while_saving = (min(saved + due, KEPT + 1) - saved) * STATE

@@ -1,9 +1,10 @@
 """Will LoRA's frozen embedding let the model end its replies?"""
 
+import torch
 import torch.nn.functional as F
 
+from minitrain.errors import UserError
 from minitrain.hub.chat_format import ChatFormat
-from minitrain.hub.conventions import stop_tokens
 from minitrain.hub.weights import Weights
 from minitrain.trainer.loading import head_name
 from minitrain.trainer.pretrained import Pretrained
@@ -13,18 +14,23 @@ from minitrain.trainer.pretrained import Pretrained
 PARALLEL = 0.999
 
 
-def untrained_end_notes(source: Pretrained, weights: Weights, chat: ChatFormat) -> list[str]:
-    """An adapter cannot make a token likelier than another whose row in the head is the same."""
+def check_end_can_be_learned(source: Pretrained, weights: Weights, chat: ChatFormat) -> None:
+    """An adapter changes what the head is given, and not the head.
+
+    So it cannot make a token the likeliest if that token's row is another's twin, or zero, or the
+    mean of all the rows, which is what a token gets when it is added to a trained model.
+    """
     if (end := chat.reply_end) is None:
-        return []
+        return
     head = weights.read(head_name(source.config))
-    row = head[end].float()
-    cosines = (F.cosine_similarity(rows.float(), row[None]) for rows in head.split(1024))
-    has_twin = sum(int((each > PARALLEL).sum()) for each in cosines) > 1
-    if row.any() and not has_twin and end in stop_tokens(source.conventions(), chat.tokenizer):
-        return []
-    return [
-        f"Warning: {source.source} seems never to have learnt the token that ends a reply, and "
-        "--lora freezes that token's row, so the model may not learn to stop: start from a model "
-        "that was tuned for chat, or omit --lora"
-    ]
+    row, pieces = head[end].float(), head.split(1024)
+    mean = sum(rows.float().sum(dim=0) for rows in pieces) / len(head)
+    cosines = torch.cat([F.cosine_similarity(rows.float(), row[None]) for rows in pieces])
+    distances = torch.cat([(rows.float() - mean).norm(dim=1) for rows in pieces])
+    has_twin, is_mean = (cosines > PARALLEL).sum() > 1, distances[end] < distances.median() / 10
+    if has_twin or is_mean or not row.any():
+        raise UserError(
+            f"{source.source} has never learnt the token that ends a reply, and --lora freezes "
+            "that token's row, so it would not learn to stop: start from a model that was tuned "
+            "for chat, or omit --lora"
+        )

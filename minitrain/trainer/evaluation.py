@@ -1,8 +1,6 @@
 """`minitrain eval`: a trained model's loss on the whole of a file."""
 
 import math
-import tempfile
-from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
@@ -11,13 +9,13 @@ from minitrain.errors import UserError
 from minitrain.loss import evaluating
 from minitrain.trainer.chunked import end_in_the_loss
 from minitrain.trainer.config import TOKENS_AT_ONCE
-from minitrain.trainer.data_files import DataFile, Reading
+from minitrain.trainer.data_files import DataFile, Reading, context_for
 from minitrain.trainer.examples import Examples
 from minitrain.trainer.machine import find_device
 from minitrain.trainer.pretrained import Pretrained
 
-# The defaults of --context, unless the model's own is shorter. They do not depend on how it was
-# trained, so that a run and the model that it started from are measured alike.
+# The defaults of --context, unless the model's own is shorter, or an example is longer. They do not
+# depend on how it was trained, so that a run and the model that it started from are measured alike.
 TEXT_CONTEXT, EXAMPLE_CONTEXT = 1024, 8192
 BATCH = 16  # sequences
 CHUNK = 128  # tokens whose logits exist at once
@@ -31,18 +29,19 @@ def evaluate_file(
     if context is not None and not 1 <= context <= most:
         raise UserError(f"--context is {context}: use from 1 to {most}, the most for this model")
     device = find_device(device)
-    with tempfile.TemporaryDirectory(prefix="minitrain-", ignore_cleanup_errors=True) as scratch:
-        file = DataFile("--data", path, reading, Path(scratch))
-        context = context or min(most, EXAMPLE_CONTEXT if file.has_examples else TEXT_CONTEXT)
-        data = file.tokenize(source.chat_format(), context, whole=True)
-        model, total, tokens = source.model_for_inference(device), 0.0, 0
-        end_in_the_loss(model, CHUNK)
-        steps = math.ceil(data.steps_per_epoch(BATCH, context))
-        for batch in tqdm(data.all_batches(BATCH, context), total=steps, leave=False, disable=None):
-            micro_batch = max(1, TOKENS_AT_ONCE // batch.inputs.shape[1])
-            with evaluating(model):
-                total += sum(model(*each).item() for each in batch.to(device).split(micro_batch))
-            tokens += batch.tokens
+    file = DataFile("--data", path, reading, source.chat_format())
+    file.tokenize(whole=True)
+    usual = min(most, EXAMPLE_CONTEXT if file.has_examples else TEXT_CONTEXT)
+    context = context or context_for([file], usual, most)
+    data = file.fitted(context)
+    model, total, tokens = source.model_for_inference(device), 0.0, 0
+    end_in_the_loss(model, CHUNK)
+    steps = math.ceil(data.steps_per_epoch(BATCH, context))
+    for batch in tqdm(data.all_batches(BATCH, context), total=steps, leave=False, disable=None):
+        micro_batch = max(1, TOKENS_AT_ONCE // batch.inputs.shape[1])
+        with evaluating(model):
+            total += sum(model(*each).item() for each in batch.to(device).split(micro_batch))
+        tokens += batch.tokens
     if not math.isfinite(total):
         raise UserError(f"the loss is {total}, so {source.source} has diverged: use a lower --lr")
 

@@ -1,4 +1,4 @@
-"""Examples as a file of tokens, each cut to the context, and an account of what that has cost."""
+"""Examples as a file of tokens, and an account of those that do not fit the context."""
 
 import hashlib
 import math
@@ -6,16 +6,17 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 from operator import itemgetter
-from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from minitrain.chat import Example, examples_of_step, padded_batch
 from minitrain.data import Batch
+from minitrain.files import ScratchFile
 from minitrain.hub.chat_format import ChatFormat
 from minitrain.hub.tokenizer import Tokenizer, decode_as_they_come
-from minitrain.json_examples import Chat, Completion, Record
+from minitrain.inputs.records import Completion, Record
 
 SHOWN = 1200  # characters of an example
 
@@ -24,8 +25,8 @@ SHOWN = 1200  # characters of an example
 class Examples:
     """Some of a file's examples. `Stream` has the same methods."""
 
-    path: Path  # pairs of int32: a token, and whether it is a target
-    checksum: str  # of the whole file
+    file: ScratchFile  # pairs of int32: a token, and whether it is a target
+    checksum: str  # of all the file's examples
     rows: NDArray[np.int64]  # for each example: its first token, its length, and its targets
 
     def __len__(self) -> int:
@@ -35,8 +36,7 @@ class Examples:
         return f"{counted(len(self), 'example')} with {counted(self.targets, 'target token')}"
 
     def __getitem__(self, index: int) -> Example:
-        start, length, _ = self.rows[index]
-        pairs = np.fromfile(self.path, np.int32, 2 * length, offset=8 * start).reshape(-1, 2)
+        pairs = _read(self.file, *self.rows[index, :2])
         return Example(pairs[:, 0].tolist(), pairs[:, 1].astype(bool).tolist())
 
     @property
@@ -51,6 +51,12 @@ class Examples:
     def split(self) -> tuple["Examples", "Examples"]:
         cut = len(self) - len(self) // 10
         return replace(self, rows=self.rows[:cut]), replace(self, rows=self.rows[cut:])
+
+    def without(self, others: "Examples") -> "Examples":
+        """Leave out the examples that are among `others` too."""
+        lengths, ours = set(self.rows[:, 1]), list(self._digests(self.rows))
+        seen = set(others._digests(row for row in others.rows if row[1] in lengths))
+        return replace(self, rows=self.rows[np.array([d not in seen for d in ours], bool)])
 
     def steps_per_epoch(self, size: int, context: int) -> float:
         return math.ceil(len(self) / size)
@@ -67,6 +73,9 @@ class Examples:
         order = np.argsort(self.rows[:, 1], kind="stable")
         return (self._batch(order[start : start + size]) for start in range(0, len(self), size))
 
+    def _digests(self, rows: Iterable[NDArray[np.int64]]) -> Iterator[bytes]:
+        return (hashlib.sha256(_read(self.file, *row[:2]).data).digest() for row in rows)
+
     def _batch(self, indices: Iterable[int]) -> Batch:
         # With like lengths side by side, a micro-batch needs less padding.
         return padded_batch([self[i] for i in sorted(indices, key=lambda i: -self.rows[i, 1])])
@@ -80,19 +89,17 @@ class Tally:
     too_long: list[str] = field(default_factory=list)  # it ends before the first
     no_reply: list[str] = field(default_factory=list)
     divided: list[str] = field(default_factory=list)  # texts, of which nothing is lost
-    needed: int = 0  # the context that would hold every example
-    has_chats: bool = False
 
     @property
     def dropped(self) -> int:
         return len(self.too_long) + len(self.no_reply)
 
-    def describe(self, context: int) -> list[str]:
-        remedy = f"; the longest needs --context {self.needed}"
+    def describe(self, context: int, needed: int) -> list[str]:
+        remedy = f"; the longest needs --context {needed}"
         reasons = [
             ("Cut {} at {} tokens, before the end of a reply", self.cut, remedy),
             ("Dropped {} with no reply in the first {} tokens", self.too_long, remedy),
-            ("Dropped {} with nothing to learn, such as a reply", self.no_reply, ""),
+            ("Dropped {} with nothing to learn in it", self.no_reply, ""),
             ("Divided {} into pieces of {} tokens", self.divided, ""),
         ]
         return [
@@ -102,54 +109,76 @@ class Tally:
         ]
 
 
-def write_examples(
-    records: Iterable[tuple[str, Record]], chat: ChatFormat, context: int, path: Path
-) -> tuple[Examples, Tally]:
-    """Tokenize records, which come with their places, into the file `path`."""
-    checksum, tally, rows, start = hashlib.sha256(), Tally(), [], 0
-    with path.open("wb") as file:
-        for place, record in records:
-            try:
-                whole = _encoded(record, chat)
-            except ValueError as error:
-                raise ValueError(f"{place}: {error}") from None
-            tally.has_chats |= isinstance(record, Chat)
-            for pairs in _fitted(whole, context, isinstance(record, str), place, tally):
-                file.write(pairs.tobytes())
-                checksum.update(len(pairs).to_bytes(8) + pairs.tobytes())
-                rows.append((start, len(pairs), pairs[1:, 1].sum()))
-                start += len(pairs)
-    return Examples(path, checksum.hexdigest(), np.array(rows, np.int64).reshape(-1, 3)), tally
+class _Entry(NamedTuple):
+    place: str
+    start: int
+    length: int  # up to its last target, since what follows is of no use
+    is_text: bool
 
 
-def _encoded(record: Record, chat: ChatFormat) -> Example:
-    if isinstance(record, Chat):
-        return chat.encode(*record) if record.replies else Example([], [])
+class WholeExamples:
+    """Records, which come with their places, tokenized before the context has been chosen."""
+
+    def __init__(self, records: Iterable[tuple[str, Record]], chat: ChatFormat) -> None:
+        self.kinds: set[type] = set()  # of the records
+        self._file, self._entries, start = ScratchFile(), list[_Entry](), 0
+        with self._file.writing() as output:
+            for place, record in records:
+                try:
+                    pairs = _encoded(record, chat)
+                except ValueError as error:
+                    raise ValueError(f"{place}: {error}") from None
+                # Nothing precedes the first token, to predict it.
+                length = len(pairs) - int(pairs[::-1, 1].argmax()) if pairs[1:, 1].any() else 0
+                output.write(pairs[:length].tobytes())
+                self.kinds.add(type(record))
+                self._entries.append(_Entry(place, start, length, isinstance(record, str)))
+                start += length
+
+    @property
+    def longest(self) -> tuple[int, str]:
+        """The context that would hold every example, and the place of one that needs it all."""
+        needs = ((e.length - 1, e.place) for e in self._entries if not e.is_text)
+        return max(needs, key=itemgetter(0), default=(0, ""))
+
+    def fitted(self, context: int) -> tuple[Examples, Tally]:
+        checksum, tally, rows = hashlib.sha256(), Tally(), []
+        for entry in self._entries:
+            for start, length in self._parts_that_fit(entry, context, tally):
+                pairs = _read(self._file, start, length)
+                checksum.update(length.to_bytes(8) + pairs.tobytes())
+                rows.append((start, length, pairs[1:, 1].sum()))
+        table = np.array(rows, np.int64).reshape(-1, 3)
+        return Examples(self._file, checksum.hexdigest(), table), tally
+
+    def _parts_that_fit(self, entry: _Entry, context: int, tally: Tally) -> list[tuple[int, int]]:
+        place, start, length, is_text = entry
+        if length == 0:
+            tally.no_reply.append(place)
+            return []
+        if length <= context + 1:
+            return [(start, length)]
+        if is_text:
+            tally.divided.append(place)
+            return [
+                (start + i, min(context + 1, length - i)) for i in range(0, length - 1, context)
+            ]
+        targets = 1 + np.flatnonzero(_read(self._file, start, context + 1)[1:, 1])
+        (tally.cut if len(targets) else tally.too_long).append(place)
+        return [(start, int(last) + 1) for last in targets[-1:]]
+
+
+def _read(file: ScratchFile, start: int, length: int) -> NDArray[np.int32]:
+    return np.frombuffer(file.map(), np.int32, 2 * length, offset=8 * start).reshape(-1, 2)
+
+
+def _encoded(record: Record, chat: ChatFormat) -> NDArray[np.int32]:
+    if isinstance(record, str):
+        tokens = chat.encode_text(record)
+        return np.stack([tokens, np.ones_like(tokens)], axis=1)
     if isinstance(record, Completion):
-        return chat.encode_completion(*record)
-    return chat.encode_text(record)
-
-
-def _fitted(
-    example: Example, context: int, is_text: bool, place: str, tally: Tally
-) -> list[NDArray[np.int32]]:
-    """Return what fits of an example. Whatever follows its last target is of no use."""
-    pairs = np.array(example, np.int32).T
-    targets = 1 + np.flatnonzero(pairs[1:, 1])  # nothing precedes the first token, to predict it
-    if len(targets) == 0:
-        tally.no_reply.append(place)
-        return []
-    if targets[-1] <= context:
-        return [pairs[: targets[-1] + 1]]
-    if is_text:
-        tally.divided.append(place)
-        return [pairs[i : i + context + 1] for i in range(0, len(pairs) - 1, context)]
-    tally.needed = max(tally.needed, int(targets[-1]))
-    if targets[0] > context:
-        tally.too_long.append(place)
-        return []
-    tally.cut.append(place)
-    return [pairs[: targets[targets <= context][-1] + 1]]
+        return np.array(chat.encode_completion(*record), np.int32).T
+    return np.array(chat.encode(*record) if record.replies else Example([], []), np.int32).T
 
 
 def marked(example: Example, tokenizer: Tokenizer) -> str:

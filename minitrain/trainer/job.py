@@ -3,21 +3,21 @@
 import math
 import os
 import signal
-import tempfile
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from minitrain.errors import RankError, Stopped, UserError
+from minitrain.files import emptied_on_failure
 from minitrain.parallel.collectives import from_every_rank
 from minitrain.parallel.group import join_group
 from minitrain.parallel.launch import launch
 from minitrain.terminal import CLOSED_PIPE, say, warn
 from minitrain.trainer.config import TIMEOUT, Settings
+from minitrain.trainer.examples import counted
 from minitrain.trainer.fit import explaining_memory
 from minitrain.trainer.loop import Ending, train
 from minitrain.trainer.machine import torchrun_ranks
@@ -46,27 +46,29 @@ def run_job(flags: dict[str, Any], resume: bool = False) -> Finished | None:
     """
     keeps_records = not torchrun_ranks() or os.environ["RANK"] == "0"
     with ExitStack() as stack:
-        scratch = tempfile.TemporaryDirectory(prefix="minitrain-", ignore_cleanup_errors=True)
-        stop = StopRequest(Path(stack.enter_context(scratch)))
         earlier = find_run(flags.get("out")) if resume else None
         if earlier and keeps_records:
             stack.enter_context(earlier.locked())
-        setup = prepare(flags, earlier, stop.folder)
+        setup, stop = prepare(flags, earlier), StopRequest()
 
         records, question = None, setup.corpus.question()
         if keeps_records:
             run = earlier or RunFolder.create(setup.request, setup.config)
-            if not earlier:
-                stack.enter_context(run.locked())
-            records = _records(setup, run)
+            with nullcontext() if earlier else emptied_on_failure(run.path):
+                if not earlier:
+                    stack.enter_context(run.locked())
+                records = _records(setup, run)
+                summary = _summary(setup, run, resume)
+                if not setup.checkpoint:
+                    records.start(setup.tokenizer, setup.conventions)
             with stop.printing():
-                say(_summary(setup, run, resume))
+                say(summary)
         try:
-            with stop.listening(), ExitStack() as recording, explaining_memory(setup.config):
-                if records:
-                    if not setup.checkpoint:
-                        records.run.save_tokenizer(setup.tokenizer, setup.conventions)
-                    recording.enter_context(records.going_on_after(setup.done))
+            with (
+                stop.listening(answer=keeps_records),
+                records.going_on_after(setup.done) if records else nullcontext(),
+                explaining_memory(setup.config),
+            ):
                 ending = _train_on_ranks(setup, records, stop)
                 if ending.divergence:
                     raise UserError(
@@ -82,8 +84,9 @@ def run_job(flags: dict[str, Any], resume: bool = False) -> Finished | None:
 
     if ending.signal:
         how = {signal.SIGINT: "interrupted", signal.SIGTERM: "terminated", CLOSED_PIPE: "cut off"}
-        saved = f", and saved: {_remedy(records.run, {})}" if records else ""
-        message = f"{how.get(ending.signal, 'stopped')} after step {ending.step}{saved}"
+        when = f"after step {ending.step}, and saved" if ending.step else "before the first step"
+        remedy = f": {_remedy(records.run, {})}" if records else ""
+        message = f"{how.get(ending.signal, 'stopped')} {when}{remedy}"
         raise Stopped(message, ending.signal)
     if records:
         _warn_if_worse(records.run.metrics(), setup.config)
@@ -91,6 +94,11 @@ def run_job(flags: dict[str, Any], resume: bool = False) -> Finished | None:
 
 
 def _records(setup: Setup, run: RunFolder) -> Records:
+    has_moved = setup.request.init_from != run.settings("request").init_from
+    if setup.checkpoint and setup.config.lora and has_moved:
+        # The base has moved, and has been found. That is worth keeping, whatever else happens.
+        place: dict[str, Any] = {"init_from": setup.request.init_from, "base_revision": None}
+        run.save_settings(*(replace(run.settings(key), **place) for key in ("request", "train")))
     if setup.done < setup.config.steps:
         return Records(run, setup.request, setup.config)
     # No step will use the flags, so the folder keeps the settings that its steps did use.
@@ -136,15 +144,17 @@ def check_same_start(text_checksum: str, done: int, micro_batch: int = 1) -> Non
 
 def _warn_if_worse(metrics: list[dict[str, Any]], config: Settings) -> None:
     """Too high a rate can ruin a model while every number stays finite."""
-    first, last, final = metrics[0].get("loss"), metrics[-1].get("loss"), metrics[-1]["val_loss"]
-    if first is None or last is None or final < first + FAR:
+    first, last = metrics[0].get("loss"), metrics[-1].get("loss")
+    final = metrics[-1].get("val_loss", last)
+    if first is None or last is None or final is None or final < first + FAR:
         return
     # Validation text that is just harder leaves the training loss low, and beats a blind guess.
     if last > first + FAR or final > math.log(config.vocab_size) + FAR:
         memorised = ", or fewer --steps if it has learnt the text by heart" if last < first else ""
+        where = " in validation" if "val_loss" in metrics[-1] else ""
         warn(
-            f"minitrain: warning: the loss began at {first:.3g} and ended at {final:.3g} in "
-            f"validation: use an --lr below {config.lr:g}{memorised}"
+            f"minitrain: warning: the loss began at {first:.3g} and ended at {final:.3g}{where}: "
+            f"use an --lr below {config.lr:g}{memorised}"
         )
 
 
@@ -152,9 +162,12 @@ def _summary(setup: Setup, run: RunFolder, resume: bool) -> str:
     config = setup.config
     origin = f" from {config.init_from}" if config.init_from else ""
     optimizer = "" if config.optimizer == "adamw" else f", {config.optimizer}"
+    epochs = config.steps / setup.corpus.training.steps_per_epoch(config.batch_size, config.context)
     lines = [
         f"Training {config.model.parameter_count:,} parameters{origin} on {setup.corpus.size} "
         f"of {setup.corpus.name}",
+        f"{counted(config.steps, 'step')} of {counted(config.batch_size, 'sequence')} with up to "
+        f"{config.length:,} tokens, which is {_in_epochs(epochs)}",
         f"{config.precision}{optimizer}, recompute {config.recompute}, ZeRO {config.zero}, "
         f"{config.ranks_in_words}, into {run.path}",
     ]
@@ -168,6 +181,8 @@ def _summary(setup: Setup, run: RunFolder, resume: bool) -> str:
         lines.append(describe_choice(config))
     if config.recompute == "selective":
         lines.append(describe_plan(config.plan.names))
+    if setup.done < config.steps and run.weights_file.exists():
+        lines.append(f"The model that it had finished will be kept in {run.finished_folder}")
     if setup.done == config.steps:
         lines.append(
             f"Resuming after step {setup.done}, the last: nothing is trained and no setting "
@@ -177,6 +192,11 @@ def _summary(setup: Setup, run: RunFolder, resume: bool) -> str:
         start = f"after step {setup.checkpoint.step}" if setup.checkpoint else "from the start"
         lines.append(", ".join([f"Resuming {start}", *changes(run.settings("train"), config)]))
     return "\n".join(lines + setup.corpus.notes + setup.notes)
+
+
+def _in_epochs(epochs: float) -> str:
+    number = f"{epochs:,.0f}" if epochs >= 100 else f"{epochs:.3g}"
+    return f"{number} epoch{'' if number == '1' else 's'}"
 
 
 def _remedy(run: RunFolder, flags: dict[str, Any]) -> str:

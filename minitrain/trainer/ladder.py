@@ -133,7 +133,7 @@ def _measure_first(config: Settings, corpus: Corpus, init: Init, path: Path, see
 
 
 def _validate(learner: Learner, corpus: Corpus) -> float:
-    batch = corpus.validation.validation_batch(learner.config.context, QUICK_EVALUATION)
+    batch = corpus.held_out().validation_batch(learner.config.context, QUICK_EVALUATION)
     return learner.evaluate(batch)
 
 

@@ -62,20 +62,23 @@ def run_ladder(seeds: int = SEEDS, **flags: Any) -> Path:
         chat = source.chat_format()
     request = replace(request, offload=flags.get("offload", "."))
 
-    with tempfile.TemporaryDirectory(prefix="minitrain-", ignore_cleanup_errors=True) as scratch:
-        lightest, corpus = with_data(make_rungs(request)["offload"].config, chat, Path(scratch))
-        rungs = make_rungs(replace(request, longest=lightest.longest))
-        config = rungs[PLAIN].config
-        first = resolve(replace(config, steps=PRETRAINING_STEPS * config.steps, **PRETRAINING))
-        check_fit(resolve(lightest) if source else first)
-        check_folder(Path(lightest.offload or ""))
-        init: Init | None = source.weights().fill if source else None
-        folder = RunFolder.create(request, config, prefix="ladder-").path
-        model = request.init_from or f"{config.model.parameter_count:,} parameters"
-        tokens = f"{config.steps} steps of {config.batch_size * config.length:,} tokens"
-        title = f"{model}, {tokens}, on {config.device} with --threads {config.threads}"
-        notes = [*corpus.notes, *bf16_notes(config.device)]
-        say("\n".join([f"Training {len(rungs)} ways: {title}", *notes]))
+    lightest, corpus = with_data(make_rungs(request)["offload"].config, chat, flags)
+    corpus.held_out()
+    rungs = make_rungs(replace(request, context=lightest.context, longest=lightest.longest))
+    config = rungs[PLAIN].config
+    first = resolve(replace(config, steps=PRETRAINING_STEPS * config.steps, **PRETRAINING))
+    check_fit(resolve(lightest) if source else first)
+    check_folder(Path(lightest.offload or ""))
+    init: Init | None = source.weights().fill if source else None
+    folder = RunFolder.create(request, config, prefix="ladder-").path
+    model = request.init_from or f"{config.model.parameter_count:,} parameters"
+    tokens = f"{config.steps} steps of {config.batch_size * config.length:,} tokens"
+    title = f"{model}, {tokens}, on {config.device} with --threads {config.threads}"
+    notes = [*corpus.notes, *bf16_notes(config.device)]
+    say("\n".join([f"Training {len(rungs)} ways: {title}", *notes]))
+
+    # The system's own temporary folder may be cleaned while a long ladder still needs its models.
+    with tempfile.TemporaryDirectory(dir=folder, ignore_cleanup_errors=True) as scratch:
         if init is None:
             say(f"All start from one model, which is first trained for {first.steps} steps")
             init = pretrained(first, corpus, Path(scratch, "start.safetensors"))

@@ -1,5 +1,6 @@
 """A model and its optimizer, with the techniques that the settings ask for switched on."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -90,12 +91,13 @@ class Learner:
             shares.append(share.detach())
         return {"step": step, "loss": self._total(shares), **self._update(step)}
 
-    def evaluate(self, batch: Batch) -> float:
-        """Return the batch's mean loss."""
-        tokens = batch.tokens
+    def evaluate(self, batch: Batch, between: Callable[[], None] = lambda: None) -> float:
+        """Return the batch's mean loss. `between` is called before each micro-batch."""
+        shares, tokens = [], batch.tokens
         with evaluating(self.model), self._arithmetic():
-            own = self._own_micro_batches(batch)
-            shares = [self.loss_share(self.model, micro_batch, tokens) for _, micro_batch in own]
+            for _, micro_batch in self._own_micro_batches(batch):
+                between()
+                shares.append(self.loss_share(self.model, micro_batch, tokens))
         return self._total(shares)
 
     def _backward(self, share: Tensor, step: int) -> None:

@@ -28,11 +28,11 @@ class TrainConfig:
     data: str | None = flag(
         None,
         str,
-        "text, or examples in JSON: a file or a folder (default: Python's standard library)",
+        "a file or a folder of text, JSON, CSV or parquet (default: Python's standard library)",
         metavar="PATH",
     )
     out: str | None = flag(None, str, "a new folder for the run (default: runs/1, runs/2, ...)")
-    steps: int = flag(1000, int, "optimizer steps; 3 epochs with --init-from and examples")
+    steps: int = flag(1000, int, "optimizer steps; with --init-from, 3 epochs")
     seed: int = flag(0, int, "decides the initial weights, the batches and dropout")
     lr: float = flag(
         3e-3, float, "the peak learning rate; 0.0001 with --init-from, 0.001 with --lora"
@@ -43,7 +43,9 @@ class TrainConfig:
     heads: int = flag(SMALL.heads, int, "attention heads in a block")
     width: int = flag(SMALL.width, int, "the length of the vector that stands for a token")
     context: int = flag(
-        SMALL.context, int, "the most tokens in a sequence; 512 from a trained Llama"
+        SMALL.context,
+        int,
+        "the most tokens in a sequence; 512 from a trained Llama, or more if an example needs it",
     )
     batch_size: int = flag(12, int, "sequences per step, all ranks together")
     micro_batch: int | None = flag(
@@ -73,7 +75,7 @@ class TrainConfig:
     nproc: int | None = flag(None, int, "ranks: the world size (default: 1, or torchrun's)")
     threads: int | None = flag(None, int, "threads per rank (default: the cores, shared out)")
     device: str | None = flag(None, str, "cpu, cuda, cuda:N or mps (default: cuda if there is one)")
-    save_every: int = flag(100, int, "steps between checkpoints; 0 saves at the end only")
+    save_every: int = flag(100, int, "most steps between checkpoints; 0 saves at the end only")
     init_from: str | None = flag(
         None,
         str,
@@ -88,19 +90,25 @@ class TrainConfig:
     architecture: str = flag(DEFAULT, str, "the kind of a new model", choices=ARCHITECTURES.keys())
     model_options: dict[str, Any] = field(default_factory=dict, hash=False)  # its further fields
     encoding: str | None = flag(
-        None, str, "how the data was saved, such as cp1252 (default: detected)", metavar="NAME"
+        None, str, "how the data was saved, such as cp1252 (default: Unicode)", metavar="NAME"
     )
     kv_heads: int | None = flag(None, int, "a Llama's heads of keys and values (default: --heads)")
     val_data: str | None = flag(
         None, str, "the data to validate on (default: the last tenth of --data)", metavar="PATH"
     )
     data_format: str = flag(
-        "auto", str, "text takes even JSON as plain text", choices=["auto", "text"]
+        "auto", str, "text takes even records as plain text", choices=["auto", "text"]
+    )
+    columns: str | None = flag(
+        None,
+        str,
+        "the keys to read, as in prompt=KEY,reply=KEY (default: the usual ones)",
+        metavar="PART=KEY,...",
     )
     epochs: float | None = flag(None, float, "passes over the data, in place of --steps")
     warmup: int | None = flag(None, int, "steps over which the rate climbs (default: a tenth)")
     weight_decay: float = flag(0.1, float, "AdamW's decay of the matrices")
-    eval_every: int = flag(100, int, "steps between validations; 0 validates at the two ends only")
+    eval_every: int = flag(100, int, "most steps between validations; 0 for the two ends only")
     tensorboard: bool = flag(False, bool, "also write the metrics for TensorBoard")
     loss_chunk: int | None = flag(
         None, int, "make the logits of only this many tokens at once, such as 128", metavar="TOKENS"
@@ -127,6 +135,9 @@ class TrainConfig:
         None, str, "with --lora, keep the blocks' frozen matrices in 4 bits", choices=["nf4"]
     )
     base_checksum: str | None = None  # with --lora: of the weights that --init-from had
+    base_revision: str | None = None  # with --lora: the commit of a base on the Hub
+    # A run resumes only on the same tokens, so one that has 1 here reads its data as it first did.
+    rules: int = 1  # 2 for a new run with --init-from, --val-data or examples
     # These follow from the data, if it is examples.
     longest: int | None = None  # the most tokens in one
     today: str | None = None  # such as 2024-07-26, if the chat template tells the date

@@ -1,18 +1,20 @@
 """What a run shows while it trains: a bar on a terminal, and plain lines anywhere else."""
 
 import sys
+import time
 from typing import Any, Self
 
 from tqdm import tqdm
 
 from minitrain.terminal import say
 
-PLAIN_LINES = 20
+PLAIN_LINES, LONGEST_SILENCE = 20, 60  # lines in a run, and seconds
 
 
 class Progress:
     def __init__(self, steps: int, done: int) -> None:
         self.steps, self.done = steps, done
+        self.started = self.last_line = time.monotonic()
         self.bar = tqdm(
             total=steps,
             initial=done,
@@ -34,8 +36,15 @@ class Progress:
         if not self.bar.disable:
             self.bar.set_description_str(status, refresh=False)
             self.bar.update()
-        elif step in (self.done + 1, self.steps) or step % max(1, self.steps // PLAIN_LINES) == 0:
-            say(f"step {step}/{self.steps}  {status}")
+            return
+        now = time.monotonic()
+        is_round = (
+            step in (self.done + 1, self.steps) or step % max(1, self.steps // PLAIN_LINES) == 0
+        )
+        if is_round or now - self.last_line >= LONGEST_SILENCE:
+            left = (self.steps - step) * (now - self.started) / (step - self.done)
+            say(f"step {step}/{self.steps}  {status}  {tqdm.format_interval(left)} left")
+            self.last_line = now
 
     def __enter__(self) -> Self:
         return self

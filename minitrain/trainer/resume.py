@@ -1,6 +1,6 @@
 """The settings of a resumed run: the saved ones, but for the flags that are given again."""
 
-from dataclasses import asdict, replace
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +37,8 @@ def resumed_request(run: RunFolder, flags: dict[str, Any]) -> TrainConfig:
     if not saved.lora and saved.init_from not in (source, portable(source)):
         raise UserError(f"{run.path} did not start from {source}: omit --init-from")
 
+    if saved.init_from not in (source, portable(source)):
+        saved = replace(saved, base_revision=None)
     if {"recompute", "activation_budget"} & flags.keys():
         saved = replace(saved, recompute=None, activation_budget=None)
     saved = replace(saved, loss_chunk=used.loss_chunk)  # which --max-memory may have chosen
@@ -102,8 +104,9 @@ def check_continues(
 def changes(before: TrainConfig, after: TrainConfig) -> list[str]:
     """Describe the settings that differ."""
     old, new = asdict(before), asdict(after)
+    flags = [setting.name for setting in fields(TrainConfig) if setting.metadata]
     paths = ("out", "data", "val_data", "init_from")
-    differing = (name for name in old if old[name] != new[name] and name not in paths)
+    differing = (name for name in flags if old[name] != new[name] and name not in paths)
     return [f"--{name.replace('_', '-')} {new[name]} (was {old[name]})" for name in differing]
 
 

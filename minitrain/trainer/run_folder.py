@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, fields
@@ -15,7 +16,7 @@ from torch import nn
 from minitrain.architectures import ARCHITECTURES, DEFAULT
 from minitrain.architectures.interface import Architecture, ModelConfig
 from minitrain.errors import UserError
-from minitrain.files import is_vacant, write_text
+from minitrain.files import atomically, is_vacant, write_text
 from minitrain.hub.configs import filled_in, read_json, size_in, wrong_field
 from minitrain.hub.conventions import Conventions
 from minitrain.hub.tensor_files import TensorFiles
@@ -28,9 +29,8 @@ from minitrain.trainer.config import Settings
 from minitrain.trainer.loading import build_model
 from minitrain.trainer.options import SHAPE, TrainConfig
 
-FORMAT = 3  # which only a run with one of the methods of chapters 16 and 17 needs
-# Format 1 lacks the settings that are given by name, and means these values by them. A run that
-# has these values is still written in it.
+FORMAT = 4  # a run is written in the oldest format that can hold it
+# Values for the settings that an older config.json does not have. None of them is written.
 UNSAID = {f.name: getattr(TrainConfig(), f.name) for f in fields(TrainConfig) if f.kw_only}
 UNSAID["data_format"] = "text"
 COSTS = ("tokens_per_second", "peak_memory", "mfu")
@@ -42,8 +42,10 @@ class RunFolder:
         self.config_file = path / "config.json"
         self.metrics_file = path / "metrics.jsonl"
         self.weights_file = path / "model.safetensors"
-        self.earlier_weights_file = path / "earlier-model.safetensors"  # while a run is made longer
+        self.earlier_weights_file = path / "earlier-model.safetensors"  # only in formats 1 to 3
+        self.finished_folder = path / "finished"  # what it had finished, before it was made longer
         self.tokenizer_file = path / "tokenizer.json"
+        self.sentencepiece_file = path / "tokenizer.model"
         self.conventions_file = path / "conventions.json"
         self.dashboard_folder = path / "tensorboard"
         self.plot_file = path / "loss.png"
@@ -73,6 +75,9 @@ class RunFolder:
                 file.write(settings.encode())
         except FileExistsError:
             return False
+        except OSError:  # on a full disk, the file is there and empty
+            self.config_file.unlink(missing_ok=True)
+            raise
         return True
 
     @contextmanager
@@ -139,10 +144,22 @@ class RunFolder:
     def save_tokenizer(self, tokenizer: Tokenizer, conventions: Conventions) -> None:
         if not isinstance(tokenizer, Bytes):
             write_text(self.tokenizer_file, tokenizer.to_json())
-        if conventions:
+        if tokenizer.sentencepiece:
+            with atomically(self.sentencepiece_file) as draft:
+                shutil.copyfile(tokenizer.sentencepiece, draft)
+        if self._has_conventions():
             write_text(self.conventions_file, json.dumps(conventions, indent=2) + "\n")
 
+    def _has_conventions(self) -> bool:
+        settings = self.settings("train")
+        return settings.data_format == "auto" or bool(settings.init_from and settings.rules > 1)
+
     def conventions(self) -> Conventions:
+        if self._has_conventions() and not self.conventions_file.is_file():
+            raise UserError(
+                f"{self.conventions_file} is missing, and with it the model's stop tokens and chat "
+                "template: restore it"
+            )
         found = read_json(self.conventions_file) if self.conventions_file.is_file() else {}
         if not all(isinstance(record, dict) for record in found.values()):
             raise UserError(f"{self.conventions_file} is damaged: restore it")
@@ -160,7 +177,14 @@ class RunFolder:
 
     def finished_model(self) -> Path | None:
         """Return the file of the weights that the run last finished with."""
-        return next(filter(Path.is_file, [self.weights_file, self.earlier_weights_file]), None)
+        earlier = (RunFolder(path).weights_file for path in self.earlier_results())
+        files = [self.weights_file, self.earlier_weights_file, *earlier]
+        return next(filter(Path.is_file, files), None)
+
+    def earlier_results(self) -> list[Path]:
+        """List the runs that this one was before it was made longer, the newest first."""
+        found = self.finished_folder.glob(f"step-*/{self.weights_file.name}")
+        return sorted((path.parent for path in found), reverse=True)
 
     def finished_step(self) -> int:
         """Return the step at which it last finished, or 0 if no sound file says so."""
@@ -183,7 +207,7 @@ class RunFolder:
             # Older versions left the model in place while they made a run longer.
             if not saved or int(final.notes.get("step", step_of(saved[-1]))) >= step_of(saved[-1]):
                 if path != self.weights_file:
-                    warn(f"{self.path} is not finished: using {path.name}")
+                    warn(f"{self.path} is not finished: using {path.relative_to(self.path)}")
                 return Weights(final, "")
         warn(f"{self.path} is not finished: using {saved[-1].name}")
         return Checkpoint(saved[-1]).weights
@@ -222,5 +246,7 @@ def _settings_text(request: TrainConfig, config: TrainConfig) -> str:
     }
     needed = 2 if any(part.keys() & UNSAID for part in parts.values()) else 1
     if config.method or config.is_stochastic:
-        needed = FORMAT
+        needed = 3
+    if config.rules > 1:
+        needed = 4
     return json.dumps({"format": needed, "model": asdict(config.model), **parts}, indent=2) + "\n"

@@ -13,14 +13,16 @@ from minitrain.hub.chat_format import ChatFormat
 from minitrain.hub.conventions import Conventions
 from minitrain.hub.tokenizer import Bytes, Tokenizer
 from minitrain.hub.weights import Weights
+from minitrain.inputs.records import Chat
 from minitrain.parallel.materialise import Init
 from minitrain.trainer.checkpoint import Checkpoint, checkpoints_in, step_of
 from minitrain.trainer.config import Settings, resolve
 from minitrain.trainer.corpus import Corpus, make_corpus
 from minitrain.trainer.dashboard import writer_class
-from minitrain.trainer.data_files import DataFile, Reading
+from minitrain.trainer.data_files import DataFile, Reading, context_for
 from minitrain.trainer.disk_use import check_disk
-from minitrain.trainer.end_of_turn import untrained_end_notes
+from minitrain.trainer.end_of_turn import check_end_can_be_learned
+from minitrain.trainer.examples import Examples
 from minitrain.trainer.fit import check_fit
 from minitrain.trainer.machine import bf16_notes
 from minitrain.trainer.max_memory import choose, limit_of
@@ -38,7 +40,7 @@ from minitrain.trainer.run_peak import bytes_at_start
 
 FINE_TUNING_LR = 1e-4  # the default for a new model would wreck a trained one
 LORA_LR = 1e-3  # an adapter starts from nothing, and has far fewer ways to move
-FINE_TUNING_EPOCHS = 3  # on examples, of which there are few
+FINE_TUNING_EPOCHS = 3  # more, and a trained model learns its data by heart
 FINE_TUNING_CONTEXT = 512  # most chats fit it, and it fits a laptop
 GIVEN_TO_EVERY_MODEL = (*SHAPE, "vocab_size", "context", "dropout")
 
@@ -60,7 +62,7 @@ class Setup:
         return self.checkpoint.step if self.checkpoint else 0
 
 
-def prepare(flags: dict[str, Any], earlier: RunFolder | None, scratch: Path) -> Setup:
+def prepare(flags: dict[str, Any], earlier: RunFolder | None) -> Setup:
     """Prepare a new run, or the rest of the `earlier` one. Raise `UserError` if it cannot be."""
     if {"steps", "epochs"} <= flags.keys():
         raise UserError("--steps and --epochs both say how long to train: omit one")
@@ -70,23 +72,29 @@ def prepare(flags: dict[str, Any], earlier: RunFolder | None, scratch: Path) -> 
     if request.init_from is not None and not saved:
         source = Pretrained(request.init_from)
         request = fitted_to(source, request, given=vars(request) if earlier else flags)
+        if request.lora:
+            source.check_will_last()
     _check_early(request)
     if request.tensorboard:
         writer_class()
 
-    origin = source or earlier
+    origin = source or (earlier if saved else None)
     tokenizer, conventions = (origin.tokenizer(), origin.conventions()) if origin else (Bytes(), {})
     today = date.fromisoformat(request.today) if request.today else None
-    chat = ChatFormat(tokenizer, conventions, today)
+    chat = ChatFormat(tokenizer, conventions, today, old_rules=bool(saved) and request.rules == 1)
     # A chunk decides the last bits, so a resumed run keeps even the lack of one.
-    given = {"loss_chunk"} if earlier else set(flags)
-    request, corpus = with_data(request, chat, scratch, given)
+    given = {"loss_chunk", "context"} if earlier else set(flags)
+    request, corpus = with_data(request, chat, given)
     if corpus.has_examples:
-        conventions = chat.conventions_after(has_chats=corpus.has_chats)
-        if source and not earlier and not {"steps", "epochs"} & flags.keys():
-            request = replace(request, epochs=FINE_TUNING_EPOCHS)
+        conventions = chat.conventions_after(has_chats=Chat in corpus.kinds)
+    per_epoch = corpus.training.steps_per_epoch(request.batch_size, request.context)
+    # A text can be so long that even one epoch would take weeks.
+    is_short = (
+        isinstance(corpus.training, Examples) or FINE_TUNING_EPOCHS * per_epoch < request.steps
+    )
+    if source and is_short and not earlier and not {"steps", "epochs"} & flags.keys():
+        request = replace(request, epochs=FINE_TUNING_EPOCHS)
     if request.epochs:
-        per_epoch = corpus.training.steps_per_epoch(request.batch_size, request.context)
         request = replace(request, steps=math.ceil(round(request.epochs * per_epoch, 6)) or 1)
     if earlier and saved and request.steps == step_of(saved[-1]):
         # Only the last validation is left, which must be in the precision of the training.
@@ -106,14 +114,15 @@ def prepare(flags: dict[str, Any], earlier: RunFolder | None, scratch: Path) -> 
     if earlier and saved:
         checkpoint = Checkpoint(saved[-1])
         check_continues(earlier, checkpoint, config, corpus)
-        weights = base_of(earlier, request.init_from) if config.lora else checkpoint.weights
+        weights = base_of(earlier, request.init_from)[1] if config.lora else checkpoint.weights
     else:
         weights = source.weights() if source else None
     if source and weights and config.lora:
-        checksum = checksum_of(weights, source.config)
-        request = replace(request, base_checksum=checksum)
-        config = replace(config, base_checksum=checksum)
-        notes += untrained_end_notes(source, weights, chat) if corpus.has_examples else []
+        if corpus.has_replies:
+            check_end_can_be_learned(source, weights, chat)
+        base: dict[str, Any] = {"base_checksum": checksum_of(weights, source.config)}
+        base["base_revision"] = source.files.revision
+        request, config = replace(request, **base), replace(config, **base)
 
     paths: dict[str, Any] = {
         name: portable(getattr(request, name)) for name in ("data", "val_data", "init_from")
@@ -139,21 +148,30 @@ def _settled(request: TrainConfig, given: Collection[str]) -> Settings:
 
 
 def with_data(
-    request: TrainConfig, chat: ChatFormat, scratch: Path, given: Collection[str] = ()
+    request: TrainConfig, chat: ChatFormat, given: Collection[str] = ()
 ) -> tuple[TrainConfig, Corpus]:
-    """Tokenize into the folder `scratch`, and fill in the settings that follow from the data."""
-    reading = Reading(request.encoding, request.data_format)
-    data, unseen = DataFile("--data", request.data, reading, scratch), None
+    """Tokenize the data, and fill in the settings that follow from it and were not `given`."""
+    reading = Reading(request.encoding, request.data_format, request.columns)
+    data, unseen = DataFile("--data", request.data, reading, chat, request.val_data), None
     if not data.has_examples:
         _settled(replace(request, longest=None), given)  # before a large text is tokenized
     if request.val_data is not None:
-        unseen = DataFile("--val-data", request.val_data, reading, scratch)
-    corpus = make_corpus(data, unseen, chat, request.context)
+        unseen = DataFile("--val-data", request.val_data, reading, chat, request.data)
+        unseen.tokenize(whole=True)
+    data.tokenize()
+    files, context = [data, unseen] if unseen else [data], request.context
+    if "context" not in given:
+        context = context_for(files, context, request.positions)
+    corpus = make_corpus(data, unseen, chat, context)
+    has_records = any(file.has_examples for file in files)
+    is_plain = not (has_records or unseen or request.init_from)  # both rules read that alike
     return replace(
         request,
-        data_format="auto" if corpus.has_examples else "text",
+        context=context,
+        data_format="auto" if has_records else "text",
         longest=corpus.longest,
-        today=chat.today.isoformat() if corpus.has_examples and chat.tells_the_date else None,
+        today=chat.today.isoformat() if has_records and chat.tells_the_date else None,
+        rules=1 if chat.old_rules or is_plain else 2,
     ), corpus
 
 

@@ -4,7 +4,6 @@ import hashlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import chain
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -12,14 +11,18 @@ from torch import Tensor
 
 from minitrain.chat import PaddedBatch
 from minitrain.data import Batch, split_tokens, training_batch, validation_batch
+from minitrain.files import ScratchFile
 from minitrain.hub.tokenizer import Tokenizer
+
+SAMPLE = 1024  # tokens of one text that are looked for in another
+SEARCHED = 1 << 24  # bytes at once
 
 
 @dataclass(frozen=True)
 class Stream:
     """Some of a file's tokens. `Examples` has the same methods."""
 
-    path: Path
+    file: ScratchFile
     dtype: torch.dtype
     unit: str
     checksum: str  # of the whole file
@@ -34,12 +37,23 @@ class Stream:
 
     def open(self) -> Tensor:
         """Map the tokens. The pages that are read take memory for as long as the tensor lives."""
-        tokens = torch.from_file(str(self.path), shared=False, size=self.end, dtype=self.dtype)
-        return tokens[self.start :]
+        return torch.frombuffer(self.file.map(), dtype=self.dtype)[self.start : self.end]
 
     def split(self) -> tuple["Stream", "Stream"]:
         cut = self.start + len(split_tokens(self.open())[0])
         return replace(self, end=cut), replace(self, start=cut)
+
+    def includes(self, other: "Stream") -> bool:
+        """Tell whether this file has the beginning, the middle and the end of `other` in it."""
+        inner = other.open()[8:-8]  # where a text was cut out, it splits into other tokens
+        if len(inner) < 64:  # so few could be there by chance
+            return self.checksum == other.checksum
+        parts = inner[:SAMPLE], inner[len(inner) // 2 :][:SAMPLE], inner[-SAMPLE:]
+        starts = range(0, len(self.file.map()), SEARCHED)
+        return all(
+            any(sample in self.file.map()[i : i + SEARCHED + len(sample)] for i in starts)
+            for sample in (part.numpy().tobytes() for part in parts)
+        )
 
     def steps_per_epoch(self, size: int, context: int) -> float:
         """Windows are drawn at random, so an epoch is just as many tokens as there are."""
@@ -58,14 +72,12 @@ class Stream:
             yield PaddedBatch(*validation_batch(tokens, context, stride))
 
 
-def write_stream(
-    pieces: Iterable[str], tokenizer: Tokenizer, path: Path, first: list[int]
-) -> Stream:
-    """Tokenize a text into the file `path`, after the tokens `first`."""
-    checksum, length = hashlib.sha256(), 0
-    with path.open("wb") as file:
+def write_stream(pieces: Iterable[str], tokenizer: Tokenizer, first: list[int]) -> Stream:
+    """Tokenize a text into a new file, after the tokens `first`."""
+    checksum, length, file = hashlib.sha256(), 0, ScratchFile()
+    with file.writing() as output:
         for tokens in chain([np.array(first, np.int32)], tokenizer.encode(pieces)):
-            file.write(tokens.data)
+            output.write(tokens.data)
             checksum.update(tokens.data)
             length += len(tokens)
-    return Stream(path, tokenizer.dtype, tokenizer.unit, checksum.hexdigest(), 0, length)
+    return Stream(file, tokenizer.dtype, tokenizer.unit, checksum.hexdigest(), 0, length)

@@ -53,7 +53,7 @@ def test_the_logits_are_those_of_transformers(tiny_gpt2, saved):
 @given(st.lists(st.text("bottles of\n 9's\t世😀", max_size=20)))
 def test_where_the_text_is_cut_into_pieces_changes_no_token(tiny_gpt2, pieces):
     ours, text = Pretrained(str(tiny_gpt2)).tokenizer(), "".join(pieces)
-    with patch("minitrain.hub.tokenizer.CUT_AFTER", 0):
+    with patch("minitrain.hub.tokenizer.CUT_AFTER", 3):
         assert encoded(ours, pieces) == ours._tokenizer.encode(text).ids
     assert ours.decode(torch.tensor(encoded(ours, pieces))) == text
 

@@ -3,7 +3,11 @@
 import json
 import os
 import shutil
+import signal
+import tempfile
+from itertools import count
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch.distributed as dist
@@ -12,8 +16,10 @@ from support import assert_same_bits
 
 from minitrain.errors import UserError
 from minitrain.trainer import checkpoint as checkpoints
+from minitrain.trainer import loop
 from minitrain.trainer.checkpoint import step_of
 from minitrain.trainer.job import check_same_start
+from minitrain.trainer.learner import Learner
 from minitrain.trainer.run_folder import RunFolder
 from minitrain.trainer.stop import StopRequest
 
@@ -73,7 +79,8 @@ def test_a_longer_run_that_is_stopped(minitrain, run, monkeypatch):
     assert_same_bits(weights_of(RunFolder(Path("bare"))), finished)
 
     assert minitrain("train --resume --out run").status == 0
-    assert run.finished_step() == 9 and not run.earlier_weights_file.exists()
+    assert run.finished_step() == 9
+    assert_same_bits(weights_of(RunFolder(Path("run/finished/step-000004"))), finished)
 
 
 def test_a_kill_before_any_rename_leaves_a_true_folder_that_resumes(minitrain, run, monkeypatch):
@@ -106,6 +113,131 @@ def test_a_full_disk_before_the_first_new_checkpoint_changes_nothing(minitrain, 
         files_of("run") == before
         and "`minitrain train --resume --out run --steps 9`" in outcome.err
     )
+
+
+@pytest.mark.parametrize(
+    ("command", "name"),
+    [
+        ("train --init-from run --data text.txt --steps 1 --out", "config.json"),
+        ("train --init-from run --data text.txt --steps 1 --out", "conventions.json"),
+        ("export run", "config.json"),
+    ],
+)
+def test_after_a_full_disk_the_same_command_works(minitrain, run, monkeypatch, command, name):
+    real = Path.open
+
+    def full(path, *args, **options):
+        is_writing = options.get("mode", args[0] if args else "r") in ("xb", "wb")
+        if is_writing and "new" in path.parts and name in path.name:
+            path.touch()
+            raise OSError(28, "No space left on device")
+        return real(path, *args, **options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "open", full)
+        assert "No space left" in minitrain(f"{command} new").err
+    assert minitrain(f"{command} new").status == 0
+
+
+def test_every_model_that_a_run_has_finished_is_kept_as_a_run(minitrain, run):
+    results = [result("run")]
+    for steps in (6, 9):
+        minitrain(f"train --resume --out run --steps {steps} --lr 0.5")
+        results.append(result("run"))
+    assert_same_bits([result(path) for path in run.earlier_results()], results[1::-1])
+    assert minitrain("export run/finished/step-000004 out").status == 0
+
+
+def test_a_model_that_an_older_release_had_set_aside_is_kept_too(minitrain, run):
+    finished = weights_of(run)
+    run.weights_file.rename(run.earlier_weights_file)
+    minitrain("train --resume --out run --steps 6")
+    assert_same_bits(weights_of(RunFolder(*run.earlier_results())), finished)
+
+
+@pytest.mark.parametrize(("every", "due"), [(100, [3, 6, 7]), (0, [7])])
+def test_slow_steps_are_saved_and_validated_by_the_clock(minitrain, tiny, monkeypatch, every, due):
+    clock, step, saves = SimpleNamespace(now=0), Learner.step, []
+
+    def slowly(*args):
+        clock.now += 250
+        return step(*args)
+
+    monkeypatch.setattr(Learner, "step", slowly)
+    monkeypatch.setattr(loop, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(loop, "save", lambda *args: saves.append(args[2]))
+    minitrain(f"train {tiny} --steps 7 --save-every {every} --eval-every {every} --out run")
+    assert saves == [line["step"] for line in result("run")[1] if "val_loss" in line] == due
+
+
+def test_ranks_agree_on_what_is_due_by_the_clock(on_ranks):
+    def job():
+        chore = loop.Chore(every=100)
+        early = chore.is_due(1)
+        chore.deadline -= loop.INTERVAL * dist.get_rank()
+        return early, chore.is_due(2)
+
+    assert on_ranks(2, job) == [(False, True)] * 2
+
+
+@pytest.mark.parametrize(
+    ("which", "words"), [(1, "before the first step"), (2, "after step 2"), (4, "after step 4")]
+)
+def test_a_signal_ends_a_validation_at_once(minitrain, tiny, monkeypatch, which, words):
+    flags, calls, evaluate, share = (
+        f"{tiny} --micro-batch 1 --eval-every 2",
+        count(1),
+        Learner.evaluate,
+        [],
+    )
+    minitrain(f"train {flags} --out whole")
+
+    def interrupted(learner, batch, *between):
+        if next(calls) != which:
+            return evaluate(learner, batch, *between)
+        loss_share = learner.loss_share
+
+        def signalling(*args):
+            share.append(signal.raise_signal(signal.SIGTERM))
+            learner.loss_share = lambda *args: share.append(args) or loss_share(*args)
+            return loss_share(*args)
+
+        learner.loss_share = signalling
+        try:
+            return evaluate(learner, batch, *between)
+        finally:
+            learner.loss_share = loss_share
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Learner, "evaluate", interrupted)
+        outcome = minitrain(f"train {flags} --out run")
+    answer, ending = outcome.err.splitlines()
+    assert (outcome.status, len(share)) == (143, 1) and "stopping" in answer and words in ending
+    assert minitrain("train --resume --out run").status == 0
+    assert_same_bits(result("run")[0], result("whole")[0])
+
+
+@pytest.mark.parametrize("forks", [True, False])
+def test_a_run_keeps_no_file_in_the_temporary_folder(minitrain, tiny, monkeypatch, forks):
+    """Not even its ranks need the folder, once they have found each other."""
+    Path("tmp").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", folder := os.path.abspath("tmp"))
+    if not forks:
+        monkeypatch.delenv("MINITRAIN_FORK_SERVER", raising=False)
+
+    def cleaned_first(*args):
+        dist.barrier()
+        assert {path.name for path in Path(folder).rglob("*") if path.is_file()} <= {"store"}
+        dist.barrier()
+        shutil.rmtree(folder, ignore_errors=True)
+        return loop.train(*args)
+
+    minitrain(f"train {tiny} --nproc 2 --out whole")
+    monkeypatch.setattr("minitrain.trainer.job.train", cleaned_first)
+    status = minitrain(f"train {tiny} --nproc 2 --out run").status
+    monkeypatch.setattr(tempfile, "tempdir", None)  # pytest needs a folder
+    assert status == 0
+    assert_same_bits(result("run"), result("whole"))
 
 
 def flip(path, place):
@@ -180,11 +312,11 @@ def test_what_runs_write_is_no_part_of_the_text(minitrain, tiny, monkeypatch):
     Path("set").mkdir()
     Path("set/config.json").write_text('{"format": "txt", "train": "text.txt"}\n')
     Path(".both").write_text(Path("set/config.json").read_text() + Path("text.txt").read_text())
-    minitrain(f"train {tiny} --data .both --out .alone --steps 6")
+    minitrain(f"train {tiny} --data .both --data-format text --out .alone --steps 6")
     os.mkdir("tmp")
     monkeypatch.setattr("tempfile.tempdir", os.path.abspath("tmp"))
-    minitrain(f"train {tiny} --data . --steps 2")
+    minitrain(f"train {tiny} --data . --data-format text --steps 2")
     minitrain("export runs/1 exported")
-    minitrain(f"train {tiny} --data . --steps 6")
+    minitrain(f"train {tiny} --data . --data-format text --steps 6")
     assert minitrain("train --resume --out runs/1").status == 0
     assert_same_bits(result("runs/2"), result(".alone"))

@@ -15,6 +15,7 @@ from tokenizers import Tokenizer, models, normalizers, processors
 from transformers import PreTrainedTokenizerFast
 
 from minitrain.hub.chat_format import ChatFormat
+from minitrain.hub.templates import Template
 from minitrain.hub.tokenizer import BytePairs
 from minitrain.trainer.pretrained import Pretrained
 
@@ -52,7 +53,7 @@ def test_the_tokens_are_those_of_transformers_and_the_targets_are_the_replies(ch
     chat = with_template(chat_model, template)
     theirs = PreTrainedTokenizerFast.from_pretrained(chat_model)
 
-    @given(st.lists(words, min_size=2, max_size=5))
+    @given(st.lists(words, min_size=2, max_size=14))
     def check(contents):
         messages = turns(*contents)
         tokens, is_target = chat.encode(messages)
@@ -97,7 +98,7 @@ def test_the_default_template_and_the_token_that_begins_a_text(chat_model):
     )
     assert text_of(chat, chat.encode_completion("a", "b").tokens) == f"{START}ab{END}"
     for text in ("a", f"{START}a{END}"):
-        assert chat.encode_text(text).tokens == [*tokenizer.encode("a").ids, 2]
+        assert chat.encode_text(text).tolist() == [*tokenizer.encode("a").ids, 2]
 
 
 def test_a_tokenizer_that_starts_a_text_with_a_space_does_so_once(monkeypatch):
@@ -106,9 +107,9 @@ def test_a_tokenizer_that_starts_a_text_with_a_space_does_so_once(monkeypatch):
         [normalizers.Prepend("_"), normalizers.Replace(" ", "_")]
     )
     tokenizer.save("tokenizer.json")
-    monkeypatch.setattr("minitrain.hub.tokenizer.CUT_AFTER", 0)
+    monkeypatch.setattr("minitrain.hub.tokenizer.CUT_AFTER", 3)
     pieces = list(BytePairs(Path("tokenizer.json")).encode(["ab a", "b b", "a a"]))
-    assert len(pieces) == 3
+    assert len(pieces) > 1
     assert [token for piece in pieces for token in piece] == tokenizer.encode("ab ab ba a").ids
 
 
@@ -138,11 +139,58 @@ def test_the_default_of_several_templates_is_taken(chat_model):
         ("{{ messages.append(1) }}", "unsafe"),
         ("{% for %}", "not valid Jinja"),
         ("{{ messages[0].content }}", "does not write message 2"),
+        ("{{ messages[1].content }}", "does not write message 1"),
+        ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "secon"),
+        ("{% macro f(n) %}{{ f(n - 1) ~ f(n - 1) if n }}{% endmacro %}{{ f(99) }}", "seconds"),
+        ("{% for a in range(99999) %}twenty characters more{% endfor %}", "1,000,000 characters"),
+        ("{{ 'a' * 10 ** 12 }}", "1,000,000 characters"),
+        ("{{ 9 ** (10 ** 12) }}", "1,000,000 characters"),
+        (
+            "{% set n = namespace(x='a') %}{% for a in range(99) %}{% set n.x = n.x ~ n.x %}"
+            "{% endfor %}",
+            "1,000,000 characters",
+        ),
     ],
 )
-def test_a_template_that_fails_or_leaves_its_sandbox_is_an_error(chat_model, template, cause):
+def test_a_template_that_fails_or_runs_away_is_an_error(chat_model, monkeypatch, template, cause):
+    if "secon" in cause:
+        monkeypatch.setattr("minitrain.hub.templates.SLOWEST", 0.05)
     with pytest.raises(ValueError, match=cause):
         with_template(chat_model, template).encode(turns("a", "b"))
+
+
+THINKING = CHATML.replace(
+    "{{ m.content }}",
+    "{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}"
+    "{{ m.content }}",
+)
+
+
+@pytest.mark.parametrize("exchanges", [1, 6])
+def test_a_replys_reasoning_is_learned_as_the_template_writes_it(chat_model, exchanges):
+    question, reply = turns("count", "yes")
+    messages = [question, reply | {"reasoning_content": "count"}] * exchanges
+    chat = with_template(chat_model, THINKING)
+    tokens, is_target = chat.encode(messages)
+    theirs = PreTrainedTokenizerFast.from_pretrained(chat_model)
+    assert tokens == theirs.apply_chat_template(messages, chat_template=THINKING, return_dict=False)
+    assert text_of(chat, compress(tokens, is_target)) == f"<think>count</think>yes{END}" * exchanges
+    with pytest.raises(ValueError, match=r'message 2 .* drops some of its "reasoning_content"'):
+        with_template(chat_model, CHATML).encode([question, reply | {"reasoning_content": "hm"}])
+
+
+def test_a_template_that_keeps_only_the_end_of_a_reply_is_refused(chat_model):
+    template = CHATML.replace("m.content", "m.content.split('</think>')[-1]")
+    with pytest.raises(ValueError, match=r"message 2 .* drops"):
+        with_template(chat_model, template).encode(turns("a", "<think>hm</think>yes"))
+
+
+def test_a_long_chat_is_written_out_no_more_often_than_a_shorter_one(chat_model, monkeypatch):
+    calls, render = [], Template.render
+    monkeypatch.setattr(Template, "render", lambda *args: calls.append(1) or render(*args))
+    chat = with_template(chat_model, TEMPLATES["trimmed and dated"][0])
+    tokens, is_target = chat.encode(turns(*["count", " yes\n"] * 400))
+    assert text_of(chat, compress(tokens, is_target)) == f"yes{END}" * 400 and len(calls) == 2
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """Training on examples: what is learned from, in which order, and on any ranks."""
 
 import json
+import re
 import shutil
 from datetime import date
 from pathlib import Path
@@ -139,7 +140,7 @@ def test_the_last_tenth_is_kept_for_validation(minitrain, chat_model):
 
     save_lines("one.jsonl", [{"messages": turns("a\x04\x04", "b")}])
     out = minitrain(f"train --init-from {chat_model} --data one.jsonl").out
-    assert "on the same examples" in out and "Lost 2 characters of one.jsonl" in out
+    assert "Not validating" in out and "Lost 2 characters of one.jsonl" in out
 
 
 @pytest.mark.parametrize("architecture", ["gpt2", "llama --kv-heads 2"])
@@ -196,8 +197,8 @@ def test_a_template_that_tells_the_date_keeps_that_of_the_first_day(
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        ("--val-data chats.jsonl", "--val-data differs"),
-        ("--data unseen.jsonl", "corpus has changed"),
+        ("--val-data other.jsonl", "--val-data differs"),
+        ("--data other.jsonl", "corpus has changed"),
         ("--architecture gpt2", "trained with llama"),
         ("--kv-heads 4", "--kv-heads is 4"),
         ("--epochs 1", "has done 3"),
@@ -205,6 +206,7 @@ def test_a_template_that_tells_the_date_keeps_that_of_the_first_day(
 )
 def test_what_cannot_change_is_named(minitrain, tuning, flags, cause):
     minitrain(f"{tuning} --out run")
+    save_lines("other.jsonl", counting(range(30, 40)))
     before, outcome = files_of("run"), minitrain(f"train --resume --out run {flags}")
     assert (outcome.status, files_of("run")) == (2, before) and cause in outcome.err
 
@@ -215,3 +217,87 @@ def test_compare_takes_a_llama_and_examples(minitrain, tiny):
     assert "[[" in minitrain(f"compare {tiny} {flags} --clip 0 --out sides").out
     sides = json.loads(Path("sides/compare.json").read_text())
     assert sides["plain"]["val_loss"] == sides["ZeRO-3"]["val_loss"] < 5.5
+
+
+def test_the_default_context_holds_every_example(minitrain):
+    save_lines("long.jsonl", [{"question": "ab " * n, "answer": "c"} for n in range(60, 70)])
+    out = minitrain("train --data long.jsonl --steps 1 --layers 1 --width 16 --out run").out
+    assert "(0 cut, 0 dropped)" in out and RunFolder(Path("run")).model_config().context == 256
+    assert minitrain("train --resume --out run --steps 2").status == 0
+
+    save_lines("long.jsonl", [{"prompt": "a", "completion": "xyz" * n} for n in (1, 500, 2)])
+    for command in ("train --steps 1 --init-from run", "eval run"):
+        outcome = minitrain(f"{command} --data long.jsonl")
+        assert outcome.status == 2 and "line 2" in outcome.err and "--context 256" in outcome.err
+        assert minitrain(f"{command} --data long.jsonl --context 256").status == 0
+
+
+def test_a_run_says_its_steps_and_epochs_and_its_log_the_time_that_is_left(minitrain, tuning):
+    out = minitrain(f"{tuning} --batch-size 4 --steps 4").out
+    assert re.search(r"4 steps of 4 sequences with up to \d+ tokens, which is 1.33 epochs", out)
+    assert re.search(r"step 1/4 .* \d\d:\d\d left", out)
+
+
+def test_a_trained_model_gets_three_epochs_of_a_short_text(minitrain, chat_model):
+    Path("short.txt").write_text("#" * 320)  # 288 tokens to train on
+    out = minitrain(f"train --init-from {chat_model} --data short.txt --context 8").out
+    assert "9 steps of 12 sequences with up to 8 tokens, which is 3 epochs" in out
+
+
+def test_what_is_trained_on_is_never_called_validation(minitrain, chat_model):
+    train = f"train --init-from {chat_model} --steps 2 --eval-every 1"
+    save_lines("nine.jsonl", CHATS[:9])
+    outcome = minitrain(f"{train} --data nine.jsonl --out nine", show_results=True)
+    assert outcome.status == 0 and "alidation loss" not in outcome.out
+    assert not any("val_loss" in key for line in result("nine")[1] for key in line)
+    assert minitrain("train --resume --out nine").status == 0
+    assert "ten or more" in minitrain("compare --data nine.jsonl").err
+
+    save_lines("d/train.jsonl", CHATS)
+    save_lines("d/test.jsonl", UNSEEN + CHATS[:2])
+    out = minitrain(f"{train} --data d --val-data d/test.jsonl --out run").out
+    assert "on 10 examples" in out and "Validating on 5 examples" in out
+    before = result("run")[1][0]["val_loss_before"]
+    assert before == pytest.approx(stock_loss(chat_model, UNSEEN)[0], abs=1e-4)
+
+    Path("head.txt").write_text(Path("text.txt").read_text()[100:700])
+    for data in ("nine.jsonl --val-data nine.jsonl", "text.txt --val-data head.txt"):
+        assert "validated on what it has learned" in minitrain(f"{train} --data {data}").err
+
+
+def test_an_export_stops_at_its_templates_end_of_turn(minitrain, tuning, chat_model):
+    shutil.copytree(chat_model, "base")
+    for name in ("config.json", "generation_config.json"):
+        record = json.loads(Path("base", name).read_text())
+        Path("base", name).write_text(json.dumps(record | {"eos_token_id": 0}))
+    minitrain(f"{tuning} --init-from base --epochs 60 --lr 0.03 --out run")
+    minitrain("export run mine")
+    model, tokenizer = (a.from_pretrained("mine") for a in (AutoModelForCausalLM, AutoTokenizer))
+    asked = tokenizer.apply_chat_template(
+        turns("count 7"), add_generation_prompt=True, return_tensors="pt", return_dict=True
+    )
+    tokens = model.generate(**asked, max_new_tokens=20)[0, asked["input_ids"].shape[1] :]
+    assert tokenizer.decode(tokens) == f"yes yes 7{END}"
+
+    Path("run/conventions.json").unlink()
+    for command in ("export run again", "sample run", "train --resume --out run --epochs 61"):
+        assert "conventions.json is missing" in minitrain(command).err
+
+
+def test_a_template_that_ends_no_reply_is_refused(minitrain, tuning, chat_model):
+    shutil.copytree(chat_model, "base")
+    Path("base/chat_template.jinja").write_text(CHATML.replace(END, ""))
+    assert "never learn to stop" in minitrain(f"{tuning} --init-from base").err
+
+
+@pytest.mark.parametrize("name", ["old_rules", "format_4"])
+def test_a_stored_run_resumes_on_the_tokens_that_it_had(minitrain, name):
+    """The first is of format 2. It skipped keys that are read now, and learned its test file."""
+    shutil.copytree(ROOT / "tests/product" / name, ".", dirs_exist_ok=True)
+    stored, weights = Checkpoint(saved("run")[-1]).tensors, result("run")[0]
+    assert_same_bits({name: stored.read(f"weight/{name}") for name in weights}, weights)
+    for steps in (5, 6):
+        outcome = minitrain(f"train --resume --out run --steps {steps} --device cpu")
+        assert (outcome.status, outcome.err) == (0, "")
+    assert_same_bits(result("run/finished/step-000004")[0], weights)
+    assert minitrain("sample run --chat --prompt hi --length 3").status == 0

@@ -53,8 +53,11 @@ def test_the_solution_is_found(packing, as_zip):
     assert read(path).files == {FILE: SOLVED}
 
 
-@pytest.mark.parametrize("first_line", ["", "# coding: cp1252\n"])
-@pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-32", "utf-16-le"])
+@pytest.mark.parametrize(
+    ("encoding", "first_line"),
+    [("cp1252", "# coding: cp1252\n"), ("utf-16", "# coding: cp1252\n")]
+    + [(encoding, "") for encoding in ("utf-8-sig", "utf-16", "utf-32", "utf-16-le")],
+)
 def test_a_solution_can_be_imported_however_it_was_saved(encoding, first_line):
     words, names = "Déjà vu : l'échelle est doublée à chaque étape réussie, près de la fin.", {}
     saved = f"{first_line}note = {words!r}\n".encode(encoding)

@@ -79,7 +79,7 @@ def test_wrong_flags(refused, flags, cause, remedy):
     [
         (b"", "", "empty"),
         (b"x" * 80, "", "at least 81"),
-        ("café ".encode("latin-1") * 99, "--encoding utf8", "not UTF-8 text (see byte 3)"),
+        ("café ".encode("latin-1") * 99, "--encoding utf-8", "line 1: it is not UTF-8 text"),
         (b"\x00\x01" * 99, "", "binary"),
     ],
     ids=["empty", "short", "latin-1", "binary"],

@@ -25,6 +25,7 @@ both_methods = pytest.mark.parametrize("method", ["", "--quantize nf4"])
 @pytest.fixture
 def tuning(chat_model):
     shutil.copytree(chat_model, "base")
+    set_end_of_turn(lambda rows: -rows[0])  # as it is the pad token too, it began as zeros
     save_lines("chats.jsonl", CHATS)
     save_lines("unseen.jsonl", UNSEEN)
     data = "--data chats.jsonl --val-data unseen.jsonl --steps 4 --save-every 2 --lr 0.03"
@@ -36,6 +37,14 @@ def change_base(change):
     change(weights)
     save_file({name: x.clone() for name, x in weights.items()}, "changed", {"format": "pt"})
     Path("changed").replace("base/model.safetensors")
+
+
+def set_end_of_turn(derive):
+    def change(weights):
+        rows = weights["model.embed_tokens.weight"]
+        rows[2] = derive(rows)
+
+    change_base(change)
 
 
 def loss_of(minitrain, model):
@@ -151,16 +160,53 @@ def test_another_run_starts_from_the_merged_model(minitrain, tuning, more):
     assert loss_of(minitrain, "next") == pytest.approx(later["val_loss"], abs=1e-4)
 
 
-@pytest.mark.parametrize(("factor", "warns"), [(-1, False), (0, True), (1.001, True)])
-def test_an_end_of_turn_that_was_never_learnt_gets_a_warning(minitrain, tuning, factor, warns):
-    def derive_from_an_unused_token(weights):
-        rows = weights["model.embed_tokens.weight"]
-        rows[2] = factor * rows[0]
+@pytest.mark.parametrize(
+    "derive",
+    [lambda rows: 0 * rows[0], lambda rows: 1.001 * rows[0], lambda rows: rows[3:].mean(dim=0)],
+    ids=["zero", "a twin", "the mean"],
+)
+def test_an_end_of_turn_that_an_adapter_cannot_learn_is_refused(minitrain, tuning, derive):
+    set_end_of_turn(derive)
+    outcome = minitrain(tuning)
+    assert outcome.status == 2 and "would not learn to stop" in outcome.err
+    assert minitrain(tuning.replace("--lora 4", "")).status == 0
 
-    change_base(derive_from_an_unused_token)
-    assert ("may not learn to stop" in minitrain(tuning).out) == warns
-    whole = tuning.replace("--lora 4", "").replace("--out run", "--out whole")
-    assert "may not learn to stop" not in minitrain(whole).out
+
+def test_an_adapter_outlives_its_base_being_made_longer(minitrain, tiny):
+    minitrain(f"train {tiny} --out base")
+    minitrain("train --init-from base --lora 2 --data text.txt --context 8 --steps 2 --out run")
+    before = minitrain("eval run --data text.txt --json").out
+    for steps in (5, 6):
+        minitrain(f"train --resume --out base --steps {steps}")
+    assert minitrain("eval run --data text.txt --json").out == before != ""
+    assert "finished/step-000004" in minitrain("export run adapter --adapter").out.replace(
+        "\\", "/"
+    )
+    assert minitrain("train --resume --out run --steps 3").status == 0
+
+
+def test_a_checkpoint_is_no_base_since_it_will_be_deleted(minitrain, tiny):
+    minitrain(f"train {tiny} --out base --save-every 2")
+    cut_short("base")
+    outcome = minitrain("train --init-from base --lora 2 --data text.txt --steps 2")
+    assert outcome.status == 2 and "is not finished" in outcome.err
+
+
+def test_a_finished_run_learns_where_its_base_has_gone(minitrain, tuning):
+    minitrain(tuning)
+    before = loss_of(minitrain, "run"), result("run")
+    Path("base").rename("moved")
+    assert "--init-from NEW_PLACE" in minitrain("sample run").err
+    assert minitrain("train --resume --out run --init-from moved").status == 0
+    assert_same_bits((loss_of(minitrain, "run"), result("run")), before)
+
+
+def test_an_adapters_folder_is_called_one(minitrain, tuning):
+    minitrain(tuning)
+    minitrain("export run adapter --adapter")
+    for command in ("sample adapter", "train --init-from adapter --data chats.jsonl"):
+        outcome = minitrain(command)
+        assert outcome.status == 2 and "adapter is only an adapter for" in outcome.err
 
 
 @pytest.mark.parametrize("name", ["small_optimizers", "qlora"])

@@ -88,7 +88,8 @@ def test_a_name_on_the_hub_needs_only_its_config(minitrain, monkeypatch):
     Path("fetched.json").write_text(json.dumps(LLAMA))
     asked = []
     monkeypatch.setattr(
-        "huggingface_hub.hf_hub_download", lambda *name: asked.append(name) or "fetched.json"
+        "huggingface_hub.hf_hub_download",
+        lambda *name, revision: asked.append(name) or "fetched.json",
     )
     assert "2 blocks of width 32" in minitrain("plan --model someone/tiny").out
     assert "8,030,261,248" in minitrain("plan --model meta-llama/Llama-3.1-8B").out

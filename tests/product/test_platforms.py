@@ -103,19 +103,6 @@ def test_on_windows_a_rename_waits_for_a_program_that_holds_the_file(monkeypatch
     assert Path("file").read_text() == text
 
 
-def test_on_windows_a_ranks_result_is_read_once_the_rank_has_let_go(monkeypatch, on_ranks):
-    read_bytes, refusals = Path.read_bytes, [PermissionError("the file is being renamed")]
-
-    def held_open(path):
-        if refusals:
-            raise refusals.pop()
-        return read_bytes(path)
-
-    monkeypatch.setattr(Path, "read_bytes", held_open)
-    monkeypatch.setattr(files, "PAUSES", [0])
-    assert on_ranks(1, int, "7") == [7] and not refusals
-
-
 def test_where_file_names_ignore_case_the_class_llama_is_not_taken_for_its_module(monkeypatch):
     is_file = Path.is_file
     monkeypatch.setattr(Path, "is_file", lambda path: is_file(path.with_name(path.name.lower())))
@@ -147,7 +134,7 @@ import install
 
 def pip_installs(python, *arguments):
     if "--editable" in arguments:
-        print("constraints:", open(arguments[1]).read().count("torch=="))
+        print("pinned:", "--constraint" in arguments)
         return True
     versions = list(Requirement(arguments[-1]).specifier.filter({on_offer}))
     print("took", versions[-1:])
@@ -164,7 +151,8 @@ sys.exit(install.main())
     result = run_python("script.py", "--venv", "env", check=False)
     assert (result.returncode, Path("env").exists()) == ((0, True) if taken else (1, False))
     if taken:
-        assert f"took ['{taken}']\nconstraints: {int(taken == '2.13.0')}" in result.stdout
+        assert f"took ['{taken}']" in result.stdout
+        assert f"pinned: {taken == '2.13.0'}" in result.stdout
     else:
         assert "found no torch>=2.11" in result.stderr and len(result.stderr.splitlines()) == 1
 

@@ -1,5 +1,6 @@
 """However a text was saved, the model sees the same tokens."""
 
+import gzip
 import random
 from pathlib import Path
 
@@ -38,6 +39,7 @@ ENCODINGS = [
 def test_any_encoding_and_line_end_in_pieces_of_any_size(monkeypatch, line, saved, line_end, piece):
     monkeypatch.setattr(corpus, "PIECE", piece)
     encoding, mark = saved
+    line = line if mark or encoding == "utf-8" else f"1. {line}"  # ASCII shows the order of bytes
     Path("saved.txt").write_bytes((mark + line * 30).replace("\n", line_end).encode(encoding))
     assert read_text("saved.txt") == line * 30
 
@@ -69,20 +71,39 @@ JAPANESE = "今日は天気がいいので、公園まで歩いて行きまし�
 
 @pytest.mark.parametrize(
     ("line", "encoding"),
-    [
-        (FRENCH, "cp1252"),
-        ("Привет, мир\n", "cp1251"),
-        (JAPANESE, "shift_jis"),
-        (JAPANESE, "utf-16-le"),
-        (JAPANESE, "utf-16-be"),
-        ("今天天气很好。我们一起去公园散步。\n", "gbk"),
-        ("some words\n", "utf-32-le"),
-        ("\x1b[1mbold\x1b(B\x1b[m and plain\n", "ascii"),
-    ],
+    [("some words\n", "utf-32-le"), ("\x1b[1mbold\x1b(B\x1b[m and plain\n", "ascii")],
 )
-def test_an_encoding_without_a_mark_is_detected(line, encoding):
+def test_rarer_forms_of_unicode(line, encoding):
     Path("saved.txt").write_bytes((line * 20).encode(encoding))
     assert read_text("saved.txt") == line * 20
+
+
+@pytest.mark.parametrize(
+    ("line", "encoding"),
+    [
+        ("A naïve reader.\n", "cp1252"),
+        ("Wałęsa\n", "cp1250"),
+        ("Привет, мир\n", "cp1251"),
+        (JAPANESE, "shift_jis"),
+        ("今天天气很好。\n", "gbk"),
+    ],
+)
+def test_an_older_encoding_is_never_guessed(monkeypatch, line, encoding):
+    monkeypatch.setattr(corpus, "PIECE", 50)
+    text = "plain words\n" * 40 + line
+    Path("saved.txt").write_bytes(text.replace("\n", "\r\n").encode(encoding))
+    with pytest.raises(ValueError, match=r"saved\.txt, line 41: .*--encoding"):
+        read_text("saved.txt")
+    assert read_text("saved.txt", encoding) == text
+
+
+def test_a_gzipped_text_is_read_and_half_of_one_is_refused():
+    zipped = gzip.compress((FRENCH * 20).encode("utf-16"))
+    Path("whole.txt.gz").write_bytes(zipped)
+    Path("half.txt.gz").write_bytes(zipped[:-20])
+    assert read_text("whole.txt.gz") == FRENCH * 20
+    with pytest.raises(ValueError, match=r"half\.txt\.gz is not a whole gzip file"):
+        read_text("half.txt.gz")
 
 
 def test_ascii_at_the_start_does_not_rule_out_utf_8():
@@ -91,18 +112,13 @@ def test_ascii_at_the_start_does_not_rule_out_utf_8():
     assert read_text("saved.txt") == text
 
 
-def test_a_run_says_which_encoding_it_took_and_the_flag_overrides_it(minitrain, tiny):
-    for encoding in ("utf-8-sig", "cp1252", "mac-roman"):
+def test_a_run_takes_the_encoding_from_its_flag_and_remembers_it(minitrain, tiny):
+    for encoding in ("utf-8-sig", "mac-roman"):
         Path(encoding).write_bytes((FRENCH * 20).encode(encoding))
-    plain, guessed, told = (
-        minitrain(f"train {tiny} --out {out} --data {data}").out
-        for out, data in enumerate(["utf-8-sig", "cp1252", "mac-roman --encoding macintosh"])
-    )
-    assert "Read " not in plain
-    assert "Read cp1252 as cp1252" in guessed and "Read mac-roman as mac-roman" in told
-    metrics = [RunFolder(Path(name)).metrics() for name in "012"]
-    assert metrics[0] == metrics[1] == metrics[2]
-    assert minitrain("train --resume --out 2 --steps 5").status == 0  # it remembers the flag
+    minitrain(f"train {tiny} --out plain --data utf-8-sig")
+    minitrain(f"train {tiny} --out told --data mac-roman --encoding macintosh")
+    assert RunFolder(Path("plain")).metrics() == RunFolder(Path("told")).metrics()
+    assert minitrain("train --resume --out told --steps 5").status == 0
 
 
 @pytest.mark.parametrize(
@@ -115,7 +131,7 @@ def test_a_run_says_which_encoding_it_took_and_the_flag_overrides_it(minitrain, 
         b"plain text. " * 200 + "café ".encode() + b"\xff and more",
         b"plain text. " * 200 + "café".encode()[:-1],
         "\ufeffmarked as UTF-8: ".encode() + FRENCH.encode("cp1252") * 20,
-        b"text " * 300_000 + "café au lait".encode("cp1252"),  # too late for the detection
+        b"text " * 300_000 + "café au lait".encode("cp1252"),
         "some words\n".encode("utf-16") * 20 + b"x",
         "世界".encode() * 20 + b"\xe4",
         random.Random(0).randbytes(4000),
@@ -129,7 +145,7 @@ def test_what_cannot_be_told_is_refused_by_name(content):
         read_text("odd.txt")
 
 
-def test_a_large_corpus_is_never_in_memory(tmp_path):
+def test_a_large_corpus_is_never_in_memory():
     with Path("large.txt").open("wb") as file:
         file.writelines([b"a line of text.\n" * 65_536] * 200)
     process = psutil.Process()
@@ -142,11 +158,11 @@ def test_a_large_corpus_is_never_in_memory(tmp_path):
                 most = max(most, process.memory_info().rss)
                 yield tokens
 
-    file = DataFile("--data", "large.txt", Reading(), tmp_path)
-    tokens = file.tokenize(ChatFormat(Watched(), {}), 64)
+    file = DataFile("--data", "large.txt", Reading(), ChatFormat(Watched(), {}))
+    file.tokenize()
+    tokens = file.fitted(64)
     for step in range(500):
         tokens.training_batch(12, 64, seed=0, step=step)
     assert len(tokens) == 200 * 2**20
     assert max(most, process.memory_info().rss) - before < len(tokens) / 5
-    for name in ("large.txt", "data"):
-        Path(name).unlink()
+    Path("large.txt").unlink()

@@ -1,0 +1,1 @@
+"""Users' files of records: from a file to its rows, and from a row to what a model can learn."""
