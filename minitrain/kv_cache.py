@@ -69,6 +69,10 @@ class KVCache:
             keys, values = self.kept[block]
             key, value = torch.cat([keys, key], dim=2), torch.cat([values, value], dim=2)
         self.kept[block] = key, value
+        if is_first and key.is_cuda:
+            # Not every GPU can fuse attention with shared heads, and a long prompt needs it fused.
+            group = query.shape[1] // key.shape[1]
+            key, value = key.repeat_interleave(group, dim=1), value.repeat_interleave(group, dim=1)
         # The newest token may see all the others. `is_causal` would take it for position 0.
         y = F.scaled_dot_product_attention(query, key, value, is_causal=is_first, enable_gqa=True)
         return block.attention.out(y.transpose(1, 2).flatten(2))

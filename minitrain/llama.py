@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.backends.cuda import SDPAParams, can_use_flash_attention
 
 Rotation = tuple[Tensor, Tensor]  # cosines and sines, each of shape (length, head width)
 
@@ -118,6 +119,23 @@ def rotate(x: Tensor, rotation: Rotation) -> Tensor:
     return x * cos + torch.cat([-second, first], dim=-1) * sin
 
 
+def for_a_fused_kernel(
+    query: Tensor, key: Tensor, value: Tensor, dropout: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Copy shared keys and values for each head, on a GPU that cannot fuse attention otherwise.
+
+    In torch 2.13 the CUDA kernels that share them run neither in fp32 nor on a T4. torch would
+    then save all of attention's weights, which take far more memory than these copies.
+    """
+    group = query.shape[1] // key.shape[1]
+    if group == 1 or not query.is_cuda:
+        return query, key, value
+    mask, is_causal, enable_gqa = None, True, True
+    if can_use_flash_attention(SDPAParams(query, key, value, mask, dropout, is_causal, enable_gqa)):
+        return query, key, value
+    return query, key.repeat_interleave(group, dim=1), value.repeat_interleave(group, dim=1)
+
+
 class Attention(nn.Module):
     """Grouped-query attention: neighbouring heads of queries share one head of keys and values."""
 
@@ -140,9 +158,8 @@ class Attention(nn.Module):
 
     def forward(self, x: Tensor, rotation: Rotation) -> Tensor:
         dropout = self.config.dropout if self.training else 0.0
-        y = F.scaled_dot_product_attention(
-            *self.project(x, rotation), dropout_p=dropout, is_causal=True, enable_gqa=True
-        )
+        qkv = for_a_fused_kernel(*self.project(x, rotation), dropout)
+        y = F.scaled_dot_product_attention(*qkv, dropout_p=dropout, is_causal=True, enable_gqa=True)
         return self.out(y.transpose(1, 2).flatten(2))
 
 

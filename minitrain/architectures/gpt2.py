@@ -6,12 +6,12 @@ from minitrain.activations.plan import Option
 from minitrain.architectures.interface import Architecture, Sizes
 from minitrain.hub import gpt2 as spelling
 from minitrain.measure.formulas import (
-    FP32,
     activation_bytes,
     attention_flops,
     block_activation_bytes,
     matmul_flops,
 )
+from minitrain.measure.kernels import AttentionBytes, Kernels, attention_bytes
 from minitrain.model import GPT, GPTConfig, initialise
 
 # Norms and GELU do little arithmetic, and wait for memory. As a rough price for each number that
@@ -24,12 +24,18 @@ def sizes(config: GPTConfig) -> Sizes:
     return Sizes(config, config.parameter_count, root, 12 * config.width**2, 4 * config.width)
 
 
-def block_options(config: GPTConfig, sequences: int, dtype: torch.dtype) -> list[Option]:
+def block_options(
+    config: GPTConfig, sequences: int, dtype: torch.dtype, kernels: Kernels
+) -> list[Option]:
     """List the ways to run one block."""
     width, tokens = config.width, sequences * config.context
     everything = block_activation_bytes(config, sequences, dtype)
     vectors = tokens * width * dtype.itemsize  # one for each token, as in the block's input
-    log_sums = tokens * config.heads * FP32
+    result = None
+    if config.fused_attention:
+        # Chapter 2's formula is for a CPU. Put this device's attention in the place of that one's.
+        in_attention, result = _attention_bytes(config, sequences, dtype, kernels)
+        everything += in_attention - _attention_bytes(config, sequences, dtype, "cpu").saved
 
     # The second run stops at the last saved tensor: before `down`, unless a dropout follows that.
     matmuls = matmul_flops(width**2 * (12 if config.dropout else 8), tokens)
@@ -39,12 +45,23 @@ def block_options(config: GPTConfig, sequences: int, dtype: torch.dtype) -> list
         Option("full", vectors, everything, matmuls + attention + elementwise),
         Option("none", everything, everything, 0),
     ]
-    if config.fused_attention and not config.dropout:  # or else a CPU has no fused result to keep
+    if result is not None:
+        products = (9 if config.dropout else 8) * vectors  # the results of those same matmuls
         options += [
-            Option("attention", 2 * vectors + log_sums, everything, matmuls + elementwise),
-            Option("products", 10 * vectors + log_sums, everything, elementwise),
+            Option("attention", vectors + result, everything, matmuls + elementwise),
+            Option("products", vectors + result + products, everything, elementwise),
         ]
     return options
+
+
+def _attention_bytes(
+    config: GPTConfig, sequences: int, dtype: torch.dtype, kernels: Kernels
+) -> AttentionBytes:
+    saved, result = attention_bytes(config, sequences, dtype, kernels)
+    if result is None and dtype == torch.float32 and 1 in (sequences, config.heads):
+        # The values stay a view of the one projection, which keeps its other two thirds alive.
+        saved += 2 * sequences * config.context * config.width * dtype.itemsize
+    return AttentionBytes(saved, result)
 
 
 def outer_bytes(config: GPTConfig, sequences: int, dtype: torch.dtype) -> tuple[int, int]:

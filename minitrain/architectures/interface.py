@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from minitrain.activations.plan import Option
 from minitrain.hub.weights import Spelling
+from minitrain.measure.kernels import Kernels
 
 
 class ModelConfig(Protocol):
@@ -77,7 +78,7 @@ class Architecture:
 
     hub: Spelling
 
-    # Memory formulas. The last two take a config, a number of sequences and the compute type.
+    # Memory formulas. The last two start with a config, a number of sequences and the compute type.
     sizes: Callable[[Any], Sizes]
-    block_options: Callable[[Any, int, torch.dtype], list[Option]]  # named as in `KEEP`
+    block_options: Callable[[Any, int, torch.dtype, Kernels], list[Option]]  # named as in `KEEP`
     outer_bytes: Callable[[Any, int, torch.dtype], tuple[int, int]]  # saved before and after blocks

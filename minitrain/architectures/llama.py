@@ -1,4 +1,4 @@
-"""The Llama of `llama.py`, as an entry. Its formulas count what torch's CPU kernels save."""
+"""The Llama of `llama.py`, as an entry."""
 
 import torch
 
@@ -8,6 +8,7 @@ from minitrain.architectures.interface import Architecture, Sizes
 from minitrain.hub import llama as spelling
 from minitrain.llama import Llama, LlamaConfig, initialise
 from minitrain.measure.formulas import FP32, INT64, attention_flops, matmul_flops
+from minitrain.measure.kernels import Kernels, attention_bytes
 
 
 def sizes(config: LlamaConfig) -> Sizes:
@@ -16,26 +17,15 @@ def sizes(config: LlamaConfig) -> Sizes:
     return Sizes(config, config.parameter_count, root, matrices, config.mlp_width)
 
 
-def block_activation_bytes(config: LlamaConfig, sequences: int, dtype: torch.dtype) -> int:
-    """Return the bytes that one block saves for backward."""
-    size, (queries, keys) = dtype.itemsize, _attention_widths(config)
-    # Every term is for one token.
-    if config.dropout:
-        # The CPU has no fused kernel with dropout. torch then writes attention out itself, in fp32,
-        # with a copy of the keys and values for each head, and three versions of the weights.
-        attention = 3 * (queries + config.heads * config.context) * FP32
-    else:
-        attention = (queries + 2 * keys) * size + config.heads * FP32
-    out = queries * size  # the input of that layer
-    mlp = 4 * config.mlp_width * size  # the gate before and after SiLU, `up`, and their product
-    return sequences * config.context * (2 * _norm_bytes(config, size) + attention + out + mlp)
-
-
-def block_options(config: LlamaConfig, sequences: int, dtype: torch.dtype) -> list[Option]:
+def block_options(
+    config: LlamaConfig, sequences: int, dtype: torch.dtype, kernels: Kernels
+) -> list[Option]:
     """List the ways to run one block."""
     size, (queries, keys) = dtype.itemsize, _attention_widths(config)
     width, hidden, tokens = config.width, config.mlp_width, sequences * config.context
-    everything = block_activation_bytes(config, sequences, dtype)
+    in_attention, result = attention_bytes(config, sequences, dtype, kernels)
+    mlp = 4 * hidden * size  # a token's gate before and after SiLU, its `up`, and their product
+    everything = tokens * (2 * _norm_bytes(config, size) + mlp) + in_attention
     inputs = tokens * width * size
     # In half precision the first norm saves an fp32 copy, so a stored input comes on top.
     on_top = inputs if size < FP32 else 0
@@ -48,8 +38,8 @@ def block_options(config: LlamaConfig, sequences: int, dtype: torch.dtype) -> li
         Option("full", inputs, working, matmuls + attention_flops(config, tokens) + elementwise),
         Option("none", everything, everything, 0),
     ]
-    if not config.dropout:  # or else a CPU has no fused result to keep
-        attention = inputs + tokens * (queries * size + config.heads * FP32)
+    if result is not None:
+        attention = inputs + result
         products = attention + tokens * (queries + 2 * keys + width + 2 * hidden) * size
         # In the second run, the kept queries and keys briefly stand beside their rotated versions.
         first_norm = tokens * _norm_bytes(config, size) + on_top - inputs

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from minitrain.measure.kernels import Kernels
+
 
 @dataclass(frozen=True)
 class Hardware:
@@ -16,6 +18,7 @@ class Hardware:
     # an A100's, and stand in for those of cards with no published runs to fit them to.
     reach: float = 0.77
     attention_reach: float = 0.53
+    kernels: Kernels = "cpu"
 
 
 def _gpu(
@@ -24,7 +27,9 @@ def _gpu(
     flops = {
         name: rate * 1e12 for name, rate in zip(("fp32", "fp16", "bf16"), teraflops, strict=False)
     }
-    return Hardware(int(gib * 2**30), flops, False, bandwidth * 1e9, link * 1e9, **more)
+    kernels: Kernels = "cuda" if "bf16" in flops else "old cuda"  # both came with capability 8.0
+    rates = bandwidth * 1e9, link * 1e9
+    return Hardware(int(gib * 2**30), flops, False, *rates, **more, kernels=kernels)
 
 
 # GiB of memory; GB/s of memory and of the link; TFLOP/s in fp32, fp16 and bf16. These are the

@@ -12,7 +12,7 @@ from minitrain.measure.kinds import KINDS
 from minitrain.parallel.data_parallel import BUCKET_BYTES
 from minitrain.pieces import PIECE
 from minitrain.planner.job import Job, Mix
-from minitrain.trainer.recomputation import gpt_options, with_adapters
+from minitrain.trainer.recomputation import gpt_options, selective, with_adapters
 from minitrain.trainer.state_size import trained_parts
 
 
@@ -64,12 +64,12 @@ class Saved(NamedTuple):
 
 def saved_bytes(job: Job, mix: Mix) -> Saved:
     step = replace(job.model.config, layers=1), mix.micro_batch, mix.dtype
-    stages = gpt_options(*step, 0, bool(mix.loss_chunk))
+    stages = gpt_options(*step, 0, bool(mix.loss_chunk), job.hardware.kernels)
     if job.lora:
         stages = with_adapters(stages, *step, job.lora, bool(mix.loss_chunk))
     (before,), block, (after,) = stages
     stored = {option.name: option.stored for option in block}
-    kept = stored["attention" if mix.recompute == "selective" else mix.recompute]
+    kept = selective(block).stored if mix.recompute == "selective" else stored[mix.recompute]
     return Saved(stored["none"], kept, before.stored + after.stored)
 
 

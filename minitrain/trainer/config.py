@@ -7,6 +7,7 @@ import torch
 
 from minitrain.architectures import DEFAULT
 from minitrain.errors import UserError
+from minitrain.measure.kernels import Kernels, kernels_of
 from minitrain.trainer.config_checks import (
     check_batch_splits,
     check_methods,
@@ -58,18 +59,22 @@ class Settings(TrainConfig):
         """Whether the command's own process can train, with no ranks started for it."""
         return self.nproc == 1 and bool(self.offload or not self.zero)
 
+    @property
+    def kernels(self) -> Kernels:
+        return kernels_of(self.device)
+
     @cached_property
     def plan(self) -> BlockPlan:
         """What to recompute. It raises `UserError` if nothing fits the budget."""
         model = replace(self.model, context=self.length)
         chunked = bool(self.loss_chunk)
-        stages = gpt_options(model, self.micro_batch, self.dtype, self.batch_size, chunked)
+        step = model, self.micro_batch, self.dtype
+        stages = gpt_options(*step, self.batch_size, chunked, self.kernels)
         if self.lora:
-            stages = with_adapters(stages, model, self.micro_batch, self.dtype, self.lora, chunked)
+            stages = with_adapters(stages, *step, self.lora, chunked)
         if self.activation_budget is not None and self.recompute == "selective":
             return plan_within(stages, self.activation_budget)
-        fused_attention = self.device != "cpu" or not self.dropout
-        return plan_by_rule(stages, self.recompute, fused_attention)
+        return plan_by_rule(stages, self.recompute)
 
 
 def resolve(config: TrainConfig) -> Settings:

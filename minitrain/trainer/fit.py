@@ -25,7 +25,7 @@ def check_fit(config: Settings) -> None:
             f"{ranks} ranks need {processes / 1e9:,.1f} GB of memory just to start, and the "
             f"machine has {present / 1e9:,.1f}: use a smaller --nproc"
         )
-    if config.device != "cpu":
+    if config.device.startswith("cuda"):  # an Apple GPU has no memory of its own
         return
     held = held_bytes(config, config.zero)
     if config.offload:

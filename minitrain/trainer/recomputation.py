@@ -14,6 +14,7 @@ from minitrain.architectures import architecture_of
 from minitrain.architectures.interface import ModelConfig
 from minitrain.errors import UserError
 from minitrain.measure.formulas import FP32, INT64
+from minitrain.measure.kernels import Kernels
 from minitrain.trainer.sizes import format_size, parse_size
 
 # The ways to run a block, and what each keeps of the work that it would do again.
@@ -38,7 +39,12 @@ class BlockPlan(NamedTuple):
 
 
 def gpt_options(
-    config: ModelConfig, sequences: int, dtype: torch.dtype, batch_size: int, chunked: bool = False
+    config: ModelConfig,
+    sequences: int,
+    dtype: torch.dtype,
+    batch_size: int,
+    chunked: bool = False,
+    kernels: Kernels = "cpu",
 ) -> Stages:
     """List the options of each stage of a step, for a model of any architecture."""
     architecture = architecture_of(config)
@@ -50,7 +56,7 @@ def gpt_options(
         after += ((tokens + vocabulary) * config.width - tokens * vocabulary) * FP32
     return [
         [Option("batch", before, before, 0)],
-        *[architecture.block_options(config, sequences, dtype)] * config.layers,
+        *[architecture.block_options(config, sequences, dtype, kernels)] * config.layers,
         [Option("loss", after, after, 0)],
     ]
 
@@ -75,13 +81,19 @@ def with_adapters(
     return [stages[0], *[block] * config.layers, [Option("loss", loss, loss, 0)]]
 
 
-def plan_by_rule(stages: Stages, recompute: str, fused_attention: bool) -> BlockPlan:
+def plan_by_rule(stages: Stages, recompute: str) -> BlockPlan:
     """Follow `--recompute`."""
     names = [recompute] * (len(stages) - 2)
     if recompute == "selective":
         # Backward needs the last block's activations at once, so dropping them gains little.
-        names = ["attention" if fused_attention else "full"] * (len(names) - 1) + ["none"]
+        names = [selective(stages[1]).name] * (len(names) - 1) + ["none"]
     return _following(stages, names)
+
+
+def selective(block: list[Option]) -> Option:
+    """Keep the result of fused attention. Where it is not fused, keep only the block's input."""
+    options = {option.name: option for option in block}
+    return options.get("attention", options["full"])
 
 
 def plan_within(stages: Stages, budget: str) -> BlockPlan:
@@ -106,7 +118,7 @@ def plan_within(stages: Stages, budget: str) -> BlockPlan:
 def _following(stages: Stages, names: list[str]) -> BlockPlan:
     plan, taken = Plan(), []
     for options, name in zip(stages, ["batch", *names, "loss"], strict=True):
-        taken.append(next((option for option in options if option.name == name), options[0]))
+        taken.append(next(option for option in options if option.name == name))
         plan = Plan((), plan.stored, plan.peak).then(taken[-1])  # `then` would copy a growing list
     return BlockPlan(names, plan.peak, taken)
 

@@ -4,11 +4,13 @@ A promise rests on these figures, so they are upper bounds. The planner's are be
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 
 from minitrain.architectures import architecture_of
 from minitrain.measure.formulas import FP32, chunked_loss_bytes, decoding_bytes
+from minitrain.measure.kernels import attention_bytes
 from minitrain.parallel.data_parallel import BUCKET_BYTES
 from minitrain.pieces import PIECE
 from minitrain.precision.native import has_fast_matmul
@@ -130,13 +132,20 @@ class TensorPeak:
         config, model = self.config, self.model
         vectors = self.tokens * (2 * self.wide + 2 * model.width) * (self.size + self.emulated)
         vectors = max(vectors, 8 * self.tokens * model.width * self.widened)  # in attention
-        if config.dropout and config.device == "cpu":  # with no fused kernel
-            vectors += self.tokens * model.heads * config.length * FP32
+        vectors += self._in_unfused_attention()
         if config.lora:  # a layer's result, the adapter's before and after its scale, and the sum
             vectors += 2 * self.tokens * self.wide * self.size
         computing = vectors + self.matrix * self.emulated + self.decoding
         _, block, _, matrix, _ = self.trained
         return max(computing, self._delivering(block, matrix) - block * self.size)
+
+    def _in_unfused_attention(self) -> int:
+        """The gradients of attention's weights and of its scores, beside the saved weights."""
+        config, model = self.config, replace(self.model, context=self.config.length)
+        if attention_bytes(model, config.micro_batch, config.dtype, config.kernels).result:
+            return 0
+        # With dropout, the second takes the place of a saved tensor that has been freed by then.
+        return (1 if config.dropout else 2) * self.tokens * model.heads * config.length * FP32
 
     def _delivering(self, unit: int, largest: int) -> float:
         """Return the bytes that take a unit's gradients to the optimizer, themselves included."""

@@ -70,7 +70,7 @@ class Wave(nn.Module):
         return self.out(self.features(tokens))
 
 
-def block_options(config, sequences, dtype):
+def block_options(config, sequences, dtype, kernels):
     vectors = sequences * config.context * config.width * dtype.itemsize
     kept = {"full": vectors, "attention": vectors, "none": 2 * vectors}
     return [Option(name, size, 2 * vectors, 2 * vectors - size) for name, size in kept.items()]

@@ -4,7 +4,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from llamas import run_of
+from support import random_batch
 
+import minitrain as mt
+from minitrain.trainer.learner import Learner
 from minitrain.trainer.run_folder import RunFolder
 
 GPUS = torch.cuda.device_count()
@@ -31,3 +35,14 @@ def test_the_other_methods_learn_on_cuda(minitrain, tiny):
     for name in "small", "qlora":
         first, *_, last = RunFolder(Path(name)).metrics()
         assert last["val_loss"] < first["val_loss_before"]
+
+
+@pytest.mark.skipif(GPUS == 0, reason="needs a CUDA GPU")
+@pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16"])
+def test_a_llama_keeps_to_its_planned_activations_on_cuda(precision):
+    config = mt.LlamaConfig(layers=2, heads=4, kv_heads=2, width=128, context=512)
+    run = run_of(config, precision=precision, batch_size=2, device="cuda")
+    learner = Learner(run)
+    with mt.measure_memory() as memory:
+        learner.step(random_batch(config, 2), step=1)
+    assert memory.most("activations") <= run.plan.peak

@@ -1,0 +1,133 @@
+"""The memory formulas follow each device's kernels, and a Llama gets a fused one where it can."""
+
+from dataclasses import replace
+from itertools import product
+
+import pytest
+import torch
+from llamas import run_of
+from product import gpus
+from support import assert_same_bits, profiler_peak, random_batch
+
+import minitrain as mt
+from minitrain import llama
+from minitrain.architectures import architecture_of
+from minitrain.errors import UserError
+from minitrain.kv_cache import KVCache
+from minitrain.loss import loss_share
+from minitrain.planner.job import Mix
+from minitrain.planner.peak import saved_bytes
+from minitrain.planner.question import Question
+from minitrain.trainer import fit
+from minitrain.trainer.config import DTYPES
+from minitrain.trainer.learner import Learner
+from minitrain.trainer.recomputation import apply_plan
+from minitrain.trainer.tensor_peak import TensorPeak
+
+LLAMA = mt.LlamaConfig(vocab_size=32, context=20, layers=2, heads=4, kv_heads=2, width=32)
+SMOL_LM2 = mt.LlamaConfig(49152, 2048, layers=30, heads=9, kv_heads=3, width=576, mlp_width=1536)
+
+
+def stored_by_a_block(config, sequences, dtype, name):
+    def after_forward(layers):
+        model = architecture_of(config).build(replace(config, layers=layers)).to(dtype)
+        apply_plan(model, [name] * layers)
+        batch = random_batch(config, sequences)
+        with mt.measure_memory() as memory, mt.emulate_tensor_cores():
+            loss = loss_share(model, batch, batch.tokens)
+            loss.detach()  # one more moment, by which all of forward's temporaries are gone
+        return memory.timeline[-1].by_kind["activations"]
+
+    return after_forward(2) - after_forward(1)
+
+
+@pytest.mark.parametrize("kernels", ["cuda", "old cuda", "mps"])
+@pytest.mark.parametrize(
+    "config",
+    [
+        LLAMA,
+        replace(LLAMA, head_width=6),
+        replace(LLAMA, dropout=0.1),
+        mt.GPTConfig(vocab_size=32, context=20, heads=2, width=16),
+        mt.GPTConfig(vocab_size=32, context=20, heads=2, width=16, dropout=0.1),
+    ],
+    ids=["Llama", "narrow heads", "Llama with dropout", "GPT", "GPT with dropout"],
+)
+def test_what_a_block_stores_with_each_devices_attention(config, kernels):
+    for sequences, dtype in product([1, 2], DTYPES.values()):
+        for option in architecture_of(config).block_options(config, sequences, dtype, kernels):
+            with gpus.as_on(kernels):
+                stored = stored_by_a_block(config, sequences, dtype, option.name)
+            assert stored == option.stored, (sequences, dtype, option.name)
+
+
+@pytest.mark.parametrize(("can_share", "heads"), [(True, 2), (False, 4)])
+def test_keys_and_values_are_copied_only_if_no_kernel_shares_them(monkeypatch, can_share, heads):
+    model, tokens = mt.Llama(LLAMA), random_batch(LLAMA, 2).inputs
+    expected = model(tokens)
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    monkeypatch.setattr(llama, "can_use_flash_attention", lambda _: can_share)
+    query, shared = torch.ones(1, 4, 3, 8), torch.ones(1, 2, 3, 8)
+    _, key, value = llama.for_a_fused_kernel(query, shared, shared, 0.0)
+    assert key.shape[1] == value.shape[1] == heads
+    assert_same_bits(model(tokens), expected)
+
+
+@torch.no_grad()
+def test_on_a_t4_a_prompt_is_read_by_a_fused_kernel_and_the_cache_keeps_no_copies(monkeypatch):
+    model = mt.Llama(LLAMA)
+    expected = KVCache(model).next_logits([3, 1, 4])
+    with gpus.as_on("old cuda"), monkeypatch.context() as patch:
+        patch.setattr(gpus, "STOCK", lambda *_, **__: pytest.fail("attention was written out"))
+        (cache := KVCache(model)).next_logits([3, 1, 4])
+    assert {x.shape[1] for pair in cache.kept.values() for x in pair} == {LLAMA.kv_heads}
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    assert_same_bits(KVCache(model).next_logits([3, 1, 4]), expected)
+
+
+def on(device, config, **flags):
+    return replace(run_of(config, **flags), device=device)
+
+
+@pytest.mark.parametrize(
+    ("device", "card", "precision", "kept"),
+    [
+        ("cuda", (7, 5), "fp32", "attention"),
+        ("cuda", (7, 5), "fp16", "attention"),
+        ("cuda", (7, 5), "bf16", "full"),
+        ("cuda:1", (8, 0), "bf16", "attention"),
+        ("mps", None, "fp32", "full"),
+    ],
+)
+def test_selective_recomputation_keeps_attention_where_it_is_fused(
+    monkeypatch, device, card, precision, kept
+):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: card)
+    run = on(device, LLAMA, precision=precision, recompute="selective")
+    assert run.plan.names == [kept, "none"]
+
+
+def test_a_mac_that_is_too_small_for_attentions_weights_is_told_so(monkeypatch):
+    monkeypatch.setattr(fit, "machine_memory", lambda: 8 * 10**9)
+    fit.check_fit(on("cpu", SMOL_LM2, batch_size=1))
+    with pytest.raises(UserError, match=r"7\.9 of activations.*--recompute full"):
+        fit.check_fit(on("mps", SMOL_LM2, batch_size=1))
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.1])
+@pytest.mark.parametrize("recompute", ["none", "full"])
+def test_the_bound_on_tensors_holds_where_attention_is_written_out(recompute, dropout):
+    config = replace(LLAMA, context=256, dropout=dropout)
+    run = run_of(config, batch_size=2, recompute=recompute)
+    with gpus.as_on("mps"):
+        peak = profiler_peak(lambda: Learner(run).step(random_batch(config, 2), step=1))
+    assert peak <= TensorPeak(replace(run, device="mps")).training() < 1.25 * peak
+
+
+def test_the_planner_counts_the_copies_on_a_t4():
+    def saved(hardware):
+        job = Question("llama-3-8b", hardware=hardware, context="1024").job()
+        return saved_bytes(job, Mix("fp16", "none", 3, micro_batch=1)).whole
+
+    tokens, more_heads, head_width = 1024, 32 - 8, 128
+    assert saved("t4") - saved("a100-80gb") == 2 * tokens * more_heads * head_width * 2
