@@ -146,6 +146,8 @@ class TokenLosses(torch.autograd.Function):
 
 def has_mixed_products(tensor: Tensor) -> bool:
     """Tell whether torch can multiply half matrices into an fp32 result on this tensor's device."""
+    if tensor.is_cuda and tensor.dtype == torch.bfloat16:  # an older card, such as a T4, refuses
+        return torch.cuda.get_device_capability(tensor.device) >= (8, 0)
     return tensor.is_cuda
 
 

@@ -62,6 +62,9 @@ def explaining_memory(config: Settings) -> Iterator[None]:
 
 def _remedies(config: Settings, state_fits: bool = True) -> str:
     size = f"{machine_memory() // 10**6}MB" if config.device == "cpu" else "SIZE"
+    # An old card has no fused attention in bf16. The step inside backward cannot use fp16.
+    half = "fp16" if config.kernels == "old cuda" else "bf16"
+    can_halve = config.precision == "fp32" and not (half == "fp16" and config.step_in_backward)
     helps = {
         f"--max-memory {size} to have the flags chosen": config.max_memory is None,
         "a smaller --max-memory": config.max_memory is not None,
@@ -69,7 +72,7 @@ def _remedies(config: Settings, state_fits: bool = True) -> str:
         "a smaller --nproc": local_ranks(config.nproc) > 1 and config.device == "cpu",
         "--recompute full": state_fits and config.recompute != "full",
         "--micro-batch 1": state_fits and config.micro_batch > 1,
-        "--precision bf16": state_fits and config.precision == "fp32",
+        f"--precision {half}": state_fits and can_halve,
         "--offload DIR": not state_fits and not config.offload and config.has_plain_adamw,
         "--lora 8 --quantize nf4": not state_fits and config.init_from and not config.quantize,
         "a smaller --context": state_fits,

@@ -7,6 +7,7 @@ import psutil
 import torch
 
 from minitrain.errors import UserError
+from minitrain.measure.kernels import kernels_of
 from minitrain.parallel.group import NO_NCCL
 
 
@@ -46,8 +47,11 @@ def find_device(name: str | None, local_ranks: int = 1, distributed: bool = Fals
 
 def bf16_notes(device: str) -> list[str]:
     """A GPU from before 2020, such as Colab's T4, computes in bf16, but without tensor cores."""
-    if device.startswith("cuda") and torch.cuda.get_device_capability(device) < (8, 0):
-        return ["This GPU has no instructions for bf16, which is slow on it: fp16 is faster"]
+    if kernels_of(device) == "old cuda":
+        return [
+            "This GPU has no instructions for bf16, and no fused attention in it: "
+            "fp16 is faster, and takes less memory"
+        ]
     return []
 
 

@@ -10,7 +10,7 @@ import torch
 
 from minitrain.architectures import architecture_of
 from minitrain.measure.formulas import FP32, chunked_loss_bytes, decoding_bytes
-from minitrain.measure.kernels import attention_bytes
+from minitrain.measure.kernels import attention_bytes, cuda_has
 from minitrain.parallel.data_parallel import BUCKET_BYTES
 from minitrain.pieces import PIECE
 from minitrain.precision.native import has_fast_matmul
@@ -119,7 +119,10 @@ class TensorPeak:
 
     def _in_the_loss(self) -> int:
         if chunk := self.config.loss_chunk:
-            return chunked_loss_bytes(self.model, self.tokens, chunk, self.size, self.widened)
+            # Only CUDA multiplies half matrices into fp32. Elsewhere the loss widens them first.
+            widens = self.size < FP32 and not cuda_has(self.config.dtype, self.config.kernels)
+            widened = FP32 if widens else 0
+            return chunked_loss_bytes(self.model, self.tokens, chunk, self.size, widened)
         vectors = self.tokens * self.model.width * (self.size + self.widened)
         # The log-probabilities are saved. Their gradient and the logits' come on top, and when two
         # of the three have gone, the head's gradient.

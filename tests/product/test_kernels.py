@@ -10,7 +10,7 @@ from product import gpus
 from support import assert_same_bits, profiler_peak, random_batch
 
 import minitrain as mt
-from minitrain import llama
+from minitrain import chunked_loss, llama
 from minitrain.architectures import architecture_of
 from minitrain.errors import UserError
 from minitrain.kv_cache import KVCache
@@ -131,3 +131,49 @@ def test_the_planner_counts_the_copies_on_a_t4():
 
     tokens, more_heads, head_width = 1024, 32 - 8, 128
     assert saved("t4") - saved("a100-80gb") == 2 * tokens * more_heads * head_width * 2
+
+
+@pytest.mark.parametrize(
+    ("card", "dtype", "in_products"),
+    [
+        ((7, 5), torch.float16, torch.float16),
+        ((7, 5), torch.bfloat16, torch.float32),
+        ((8, 0), torch.bfloat16, torch.bfloat16),
+    ],
+)
+def test_the_chunked_loss_asks_a_card_only_for_products_that_it_has(
+    monkeypatch, card, dtype, in_products
+):
+    asked = set()
+
+    def multiply(a, b, out, add=False):
+        asked.add(a.dtype)
+        return torch.addmm(out, a.float(), b.float(), beta=int(add), out=out)
+
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: card)
+    monkeypatch.setattr(chunked_loss, "product", multiply)
+    hidden, weight = (torch.randn(n, 8, dtype=dtype, requires_grad=True) for n in (5, 7))
+    mt.chunked_cross_entropy(hidden, weight, torch.arange(5)).backward()
+    assert asked == {in_products}
+
+
+def test_the_bound_on_tensors_has_the_fp32_copy_of_the_head_that_the_chunked_loss_makes():
+    config = replace(LLAMA, vocab_size=8192)
+    frozen = {"lora": 2, "init_from": "a model"}  # or the head's step would be the peak
+    run = run_of(config, batch_size=1, precision="bf16", loss_chunk=4, **frozen)
+    with gpus.as_on("mps"):
+        learner = Learner(run)
+        in_a_step = profiler_peak(lambda: learner.step(random_batch(config, 1), step=1))
+    bound = TensorPeak(replace(run, device="mps"))
+    assert bound.state + in_a_step <= bound.step()
+
+
+@pytest.mark.parametrize(("card", "half"), [((7, 5), "fp16"), ((8, 0), "bf16")])
+def test_a_full_card_is_pointed_to_the_half_type_that_it_has(monkeypatch, card, half):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: card)
+    with (
+        pytest.raises(UserError, match=f"--precision {half}"),
+        fit.explaining_memory(on("cuda", LLAMA)),
+    ):
+        raise torch.OutOfMemoryError("CUDA out of memory")
