@@ -60,6 +60,11 @@ class Settings(TrainConfig):
         return self.nproc == 1 and bool(self.offload or not self.zero)
 
     @property
+    def could_offload(self) -> bool:
+        """Whether `--offload` is worth suggesting: it is off, and would not be refused."""
+        return not self.offload and self.has_plain_adamw and self.device != "mps"
+
+    @property
     def kernels(self) -> Kernels:
         return kernels_of(self.device)
 
@@ -90,6 +95,11 @@ def resolve(config: TrainConfig) -> Settings:
     zero = config.zero if config.zero is not None else (3 if shards else 0)
     check_methods(config, zero)
     device = find_device(config.device, here, distributed=bool(zero or started or nproc > 1))
+    if config.offload is not None and device == "mps":  # it frees a weight by resizing its storage
+        raise UserError(
+            "torch cannot free an offloaded weight on an Apple GPU: "
+            "use --device cpu for --offload and --ladder"
+        )
     if config.activation_budget is not None and config.recompute not in (None, "selective"):
         raise UserError(
             f"--activation-budget plans the recomputation: omit --recompute {config.recompute}"

@@ -73,7 +73,7 @@ def _remedies(config: Settings, state_fits: bool = True) -> str:
         "--recompute full": state_fits and config.recompute != "full",
         "--micro-batch 1": state_fits and config.micro_batch > 1,
         f"--precision {half}": state_fits and can_halve,
-        "--offload DIR": not state_fits and not config.offload and config.has_plain_adamw,
+        "--offload DIR": not state_fits and config.could_offload,
         "--lora 8 --quantize nf4": not state_fits and config.init_from and not config.quantize,
         "a smaller --context": state_fits,
         "a smaller model" if config.init_from else "a smaller --width or fewer --layers": True,

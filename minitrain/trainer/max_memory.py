@@ -112,7 +112,7 @@ def _refusal(request: TrainConfig, given: Collection[str]) -> str:
     freed = smallest(replace(unbound, loss_chunk=None), ())
     if (need := expected_peak(freed)) < least:
         ways.append(f"or {_megabytes(need)} with {_flags(freed)}")
-    if not request.offload and request.has_plain_adamw:
+    if freed.could_offload:
         on_disk = smallest(replace(request, offload="DIR", zero=None), given)
         stage = " --zero 3" if on_disk.nproc > 1 and request.zero not in (None, 3) else ""
         ways.append(

@@ -2,6 +2,7 @@
 
 import runpy
 import sys
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -17,7 +18,10 @@ from minitrain.activations import conditions
 from minitrain.course import processes
 from minitrain.errors import UserError
 from minitrain.parallel import group
+from minitrain.trainer import fit
+from minitrain.trainer.config import TrainConfig, resolve
 from minitrain.trainer.machine import bf16_notes, find_device
+from minitrain.trainer.max_memory import choose
 
 
 def test_the_random_state_covers_every_gpu_and_not_just_the_current_one(monkeypatch):
@@ -81,6 +85,30 @@ def test_a_gpu_without_bf16_is_pointed_to_fp16(monkeypatch, card, is_slow):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: card)
     assert ("fp16 is faster" in "".join(bf16_notes("cuda"))) == is_slow
     assert bf16_notes("cpu") == []
+
+
+@pytest.fixture
+def a_mac(monkeypatch):
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+
+
+@pytest.mark.parametrize("command", ["train --offload .", "compare --ladder"])
+def test_on_an_apple_gpu_offload_is_refused_before_the_run_starts(a_mac, minitrain, command):
+    result = minitrain(f"{command} --device mps")
+    assert result.status != 0 and "use --device cpu for --offload" in result.err
+    assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize("device", ["cpu", "mps"])
+def test_offload_is_suggested_only_where_it_works(a_mac, monkeypatch, device):
+    monkeypatch.setattr(fit, "machine_memory", lambda: 10**9)
+    large = TrainConfig(layers=12, width=1024, device=device)
+    with pytest.raises(UserError, match="needs at least") as too_large:
+        fit.check_fit(resolve(large))
+    with pytest.raises(UserError, match="nothing fits") as nothing_fits:
+        choose(replace(large, max_memory="1GB"))
+    for refusal in too_large, nothing_fits:
+        assert ("--offload" in str(refusal.value)) == (device == "cpu")
 
 
 @pytest.mark.parametrize(("refusals", "text"), [(3, "new"), (10**6, "old")])
