@@ -5,6 +5,7 @@ Usage: python benchmarks/fine_tuning.py TEXT_FILE [more flags of `minitrain trai
 The plain side takes two steps too small to change a weight, so its loss is the pretrained model's.
 """
 
+import math
 import subprocess
 import sys
 import tempfile
@@ -39,8 +40,8 @@ def train(flags):
 
 
 if __name__ == "__main__":
-    if len(sys.argv) < 2 or sys.platform != "linux":
-        sys.exit(__doc__ + "It needs Linux.")
+    if len(sys.argv) < 2 or math.isnan(most_resident()):
+        sys.exit(__doc__ + "It needs Linux, and VmHWM in /proc/self/status.")
     plain = None
     for name, side in SIDES.items():
         metrics, most = train([*COMMON.split(), "--data", *sys.argv[1:], *side.split()])

@@ -7,6 +7,7 @@ some more. The measured peak is the sum of each process's own highest resident s
 VmHWM), which counts shared pages once per process, and is at least what they ever held together.
 """
 
+import math
 import re
 import subprocess
 import sys
@@ -83,6 +84,8 @@ def measure(flags: str, extra: int) -> tuple[int, int, int, str]:
 
 
 def main(words: list[str]) -> int:
+    if math.isnan(most_resident()):  # every run would seem to take nothing, and so to fit
+        sys.exit("This needs VmHWM in /proc/self/status, which Linux has and gVisor does not")
     print("| run | SIZE (MB) | expected | measured | chosen |\n|---|---|---|---|---|")
     over = 0
     for name, (flags, extras) in RUNS.items():

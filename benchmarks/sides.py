@@ -139,7 +139,7 @@ class Side:
 
 
 def most_resident(pid="self"):
-    """Return the most memory that Linux has seen a process hold, or NaN on other systems."""
+    """Return the most memory that a process has held, or NaN if the system does not say."""
     status = Path(f"/proc/{pid}/status")
     found = status.exists() and re.search(r"VmHWM:\s*(\d+) kB", status.read_text())
     return 1024 * int(found[1]) if found else float("nan")

@@ -2,6 +2,7 @@
 
 import re
 import sys
+from contextlib import suppress
 from pathlib import Path
 from time import perf_counter
 
@@ -15,6 +16,7 @@ from minitrain.measure.formulas import attention_flops, matmul_flops
 from minitrain.measure.hardware import HARDWARE
 from minitrain.trainer.config import Settings
 
+STATUS = Path("/proc/self/status")
 # By the names that CUDA gives. The PCIe forms of the V100 and the H100 are slower.
 KNOWN_GPUS = {
     r"\bT4\b": "t4",
@@ -71,9 +73,12 @@ def peak_memory(device: str) -> int:
         return torch.cuda.max_memory_allocated(device)
     if sys.platform == "win32":
         return psutil.Process().memory_info().peak_wset
-    if sys.platform == "linux":  # where `getrusage` would count the parent's memory as our own
-        status = Path("/proc/self/status").read_bytes()
-        return 1024 * int(status.partition(b"VmHWM:")[2].split()[0])
+    # On Linux `getrusage` can count the parent's memory as our own, so it is the second choice.
+    # It is the only one on macOS, and in a gVisor container, whose status has no such line.
+    with suppress(OSError):
+        if found := re.search(rb"VmHWM:\s*(\d+) kB", STATUS.read_bytes()):
+            return 1024 * int(found[1])
     import resource
 
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # in bytes, on macOS
+    unit = 1 if sys.platform == "darwin" else 1024
+    return unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

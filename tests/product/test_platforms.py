@@ -18,7 +18,7 @@ from minitrain.activations import conditions
 from minitrain.course import processes
 from minitrain.errors import UserError
 from minitrain.parallel import group
-from minitrain.trainer import fit
+from minitrain.trainer import fit, speed
 from minitrain.trainer.config import TrainConfig, resolve
 from minitrain.trainer.machine import bf16_notes, find_device
 from minitrain.trainer.max_memory import choose
@@ -109,6 +109,25 @@ def test_offload_is_suggested_only_where_it_works(a_mac, monkeypatch, device):
         choose(replace(large, max_memory="1GB"))
     for refusal in too_large, nothing_fits:
         assert ("--offload" in str(refusal.value)) == (device == "cpu")
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has its own counter")
+@pytest.mark.parametrize(
+    ("platform", "status", "peak"),
+    [
+        ("linux", "VmHWM:\t   300 kB\nVmRSS:\t   200 kB\n", 300 * 1024),
+        ("linux", "VmSize:\t900 kB\nVmRSS:\t200 kB\n", 500 * 1024),  # as gVisor writes it
+        ("linux", None, 500 * 1024),
+        ("darwin", None, 500),
+    ],
+)
+def test_the_peak_of_memory_is_known_whatever_proc_holds(monkeypatch, platform, status, peak):
+    if status:
+        Path("status").write_text(status)
+    monkeypatch.setattr(speed, "STATUS", Path("status"))
+    monkeypatch.setattr(speed, "sys", SimpleNamespace(platform=platform))
+    monkeypatch.setattr("resource.getrusage", lambda _: SimpleNamespace(ru_maxrss=500))
+    assert speed.peak_memory("cpu") == peak
 
 
 @pytest.mark.parametrize(("refusals", "text"), [(3, "new"), (10**6, "old")])
