@@ -33,7 +33,10 @@ STEEP = """
 """
 
 # They add up many numbers.
-SUMS = "sum cumsum cumprod logsumexp norm softmax log_softmax layer_norm group_norm"
+SUMS = """
+    sum cumsum cumprod logsumexp softmax log_softmax
+    norm linalg_vector_norm layer_norm group_norm rms_norm
+"""
 
 
 def _rows(rule: Rule, *groups: str) -> dict[str, Rule]:

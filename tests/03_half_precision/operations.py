@@ -43,6 +43,8 @@ CALLS = {
     "__rdiv__": lambda x, index: 3 / x(*M),
     "softplus": with_shapes(F.softplus, M),
     "layer_norm": lambda x, index: F.layer_norm(x(*M), (3,), weight=x(3), bias=x(3)),
+    "rms_norm": lambda x, index: F.rms_norm(x(*M), (3,), weight=x(3)),
+    "linalg_vector_norm": with_shapes(torch.linalg.vector_norm, M),
     "group_norm": with_shapes(F.group_norm, B, num_groups=1),
     "cdist": with_shapes(torch.cdist, M, M),
     "cat": lambda x, index: torch.cat([x(*M), x(*M)]),

@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from operations import CALLS
 from support import assert_same_bits, gpt_configs, gradients, half_dtypes, random_batch, seeds
+from torch._C import _dispatch_has_kernel_for_dispatch_key as has_rule
 from torch._subclasses import FakeTensorMode
 
 import minitrain as mt
@@ -62,6 +63,8 @@ def test_each_operation_has_stocks_bits_on_the_cpu(name, half, wide, seed):
 def test_each_operation_has_stocks_type_on_cuda(name, half):
     if name == "multi_head_attention_forward" and not torch.backends.cuda.is_built():
         pytest.skip("even on fake tensors, this function needs a build of torch with CUDA")
+    if name == "rms_norm" and not has_rule("aten::rms_norm", "AutocastCUDA"):
+        pytest.skip("torch 2.11 has no rule for it")
 
     def types(autocast):
         mixes = [[half], [torch.float32], [half, torch.float32], [torch.float32, half]]
@@ -69,6 +72,13 @@ def test_each_operation_has_stocks_type_on_cuda(name, half):
             return [call(name, mix, "cuda")[0].dtype for mix in mixes]
 
     assert types(mt.autocast) == types(stock_cuda_autocast)
+
+
+@pytest.mark.parametrize("norm", [torch.nn.LayerNorm, torch.nn.RMSNorm])
+def test_on_cuda_both_of_a_transformers_norms_run_in_fp32(norm):
+    layer = norm(3, elementwise_affine=False)
+    with FakeTensorMode(), mt.autocast("cuda"):
+        assert layer(torch.empty(2, 3, dtype=torch.float16, device="cuda")).dtype == torch.float32
 
 
 @given(gpt_configs(dropout=(0.0, 0.2)), half_dtypes, seeds)
