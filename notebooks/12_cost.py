@@ -127,7 +127,7 @@ assert all(abs(hours[size] / published - 1) < 0.11 for size, published in LLAMA_
 #
 # **Predict.** How well does it time the six other sizes? And the runs of other programs?
 
-# %% figure="published" alt="The error of the planned time for each published run. Nearly all of MosaicML's are within 15%, as are torchtitan's, while those of llm.c and torchtune are planned up to 43% too long."
+# %% figure="published" alt="The error of the planned time for each published run. Nearly all of MosaicML's are within 15%, as are four of torchtitan's five, while those of llm.c and torchtune are planned up to 43% too long."
 published = runpy.run_path("../chapters/12_cost/published.py")
 mosaic, others = list(published["mosaic_runs"]()), list(published["other_runs"]())
 held_out = [run for run in mosaic if run.name not in published["FITTED_TO"]]

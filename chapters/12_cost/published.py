@@ -51,14 +51,19 @@ def mosaic_runs():
             yield Run(name, replace(job, model=model), *rest)
 
 
+def on_torchtitans_cards(job):
+    """They have 96 GB at 2.4 TB/s. Their peak FLOP/s, at 500 W in place of 700, is not given."""
+    return replace(job, hardware=replace(job.hardware, memory=96 * 10**9, bandwidth=2.4e12))
+
+
 def other_runs():
     """The chapter's sources say where these three projects published them."""
     for devices, speeds in {8: (5762, 6667), 128: (5605, 6514)}.items():
-        job = job_of("llama-3-8b", "h100", devices, 8192, 2, 2 * devices, memory="96GB")
+        job = on_torchtitans_cards(job_of("llama-3-8b", "h100", devices, 8192, 2, 2 * devices))
         for how, speed in zip(("", ", compiled"), speeds, strict=True):
             yield Run(f"torchtitan 8B on {devices}{how}", job, "selective", 3, devices * speed)
     degrees = {"tensor_parallel": 8, "pipeline_parallel": 8}
-    job = job_of("llama-3-405b", "h100", 512, 8192, 1, 256, memory="96GB", **degrees)
+    job = on_torchtitans_cards(job_of("llama-3-405b", "h100", 512, 8192, 1, 256, **degrees))
     yield Run("torchtitan 405B, 8 x 8 x 8, fp8", job, "full", 3, 512 * 100)
 
     for name, model, seconds in [("124M", "gpt2", 0.3), ("350M", "gpt2-medium", 0.82)]:

@@ -36,6 +36,11 @@ def test_the_constants_come_from_the_other_runs_alone():
     assert ours == pytest.approx(list(fitted.values()), rel=0.02)  # they have two digits
 
 
+def test_torchtitans_runs_are_planned_on_its_own_slower_memory():
+    cards = [run.job.hardware for run in published.other_runs() if "torchtitan" in run.name]
+    assert {(card.memory, card.bandwidth) for card in cards} == {(96e9, 2.4e12)}
+
+
 def test_what_is_too_large_is_still_called_so():
     """Each of these runs used recomputation, with micro-batches that fill most of the card."""
     large = [run for run in RUNS if run.recompute == "full" and run.job.micro_batch >= 8]
