@@ -9,10 +9,14 @@ from minitrain.course.packing import is_junk, read_packed
 from minitrain.course.workspace import MANIFEST
 from minitrain.errors import UserError
 
-# What a course site puts before an upload's name: Canvas's "ada_LATE_102_9002_", or when it grades
-# anonymously "LATE_anon_x7Kq2_9002_", and Moodle's "Ada King_102_assignsubmission_file_".
+# What a course site puts before an upload's name. The groups together say whose it is.
 SITE_PREFIX = re.compile(
-    r"(?:(?:LATE_)?(anon_[^\W_]{5})|(.+?)(?:_LATE)?(_\d+))_(?:\d{3,}_|assignsubmission_[a-z]+_?)",
+    # Moodle: "Ada King_102_assignsubmission_file_". Its "Default group" comes without a number.
+    r"(.+?)_assignsubmission_[a-z]+_?"
+    # Canvas: "ada_LATE_102_9002_", or when it grades anonymously "LATE_anon_x7Kq2_9002_".
+    r"|(?:(?:LATE_)?(anon_[^\W_]{5})|(.+?)(?:_LATE)?(_\d+))_"
+    # 9002 is the file's number. Typed text and links have none: "ada_102_text.html".
+    r"(?:\d{3,}_|(?=(?:text|link)\.html$))",
     re.DOTALL,
 )
 COPY_MARK = re.compile(r"( ?\(\d+\)|-\d+|( -)? copy( \d+)?)+(?=\.py$)")

@@ -26,6 +26,7 @@ PACKINGS = {
     "the file alone": {"loss_scaler.py": SOLVED},
     "renamed by a browser": {"Loss_Scaler (2).py": SOLVED},
     "renamed by Canvas": {"ada_LATE_102_9002_loss_scaler-1.py": SOLVED},
+    "renamed by Moodle": {"Default group_assignsubmission_file_loss_scaler.py": SOLVED},
     "renamed by Canvas, anonymously": {"LATE_anon_x7Kq2_9002_loss_scaler.py": SOLVED},
     "in a copy beside the blank": {FILE: BLANK, FILE.replace(".py", " - Copy.py"): SOLVED},
     "saved as UTF-16": {FILE: SOLVED.decode().encode("utf-16")},
@@ -161,6 +162,14 @@ def test_a_link_to_the_reference_is_not_followed():
         (["loss_scaler.py", "old/loss_scaler.py"], ["in"]),
         ([f"ann/{FILE}", f"build/{FILE}", f".bob/{FILE}", "venv/x.py"], [".bob", "ann", "build"]),
         ([FILE, f"build/lib/{FILE}", f"old/{FILE}"], ["in"]),
+        (
+            ["a_1_101_hw.zip", "a_1_text.html", "b_LATE_2_link.html", "LATE_anon_x7Kq2_text.html"],
+            ["anon_x7Kq2", "a_1", "b_2"],
+        ),
+        (
+            [f"Default group_assignsubmission_{kind}/x" for kind in ("file", "onlinetext")],
+            ["Default group"],
+        ),
         (["hw_1_101_ada.zip", "hw_1_102_bo.zip"], ["hw_1_101_ada.zip", "hw_1_102_bo.zip"]),
     ],
 )
