@@ -97,9 +97,10 @@ class RecordReader:
             row = _as_format_3_read_it(row)
         if (shape := next((keys for keys in SHAPES if row.keys() >= set(keys)), None)) is None:
             raise ValueError(
-                f"its keys are {_listed(row)}, which are no usual pair, such as prompt and "
-                "completion. Name yours with --columns prompt=KEY,reply=KEY, or text=KEY, or "
-                "messages=KEY. Each record must be a line, or an item of the file's one list"
+                f"its keys with a value are {_listed(row)}, and not a usual pair such as prompt "
+                "and completion. Name yours with --columns prompt=KEY,reply=KEY, or text=KEY, or "
+                "messages=KEY. A table must begin with its header, and JSON must be one record "
+                "after another, or one list of them"
             )
         _refuse_tools(row)
         record = _take(row, "text") if shape == ("text",) else self._exchange(row, shape)

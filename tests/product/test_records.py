@@ -110,7 +110,7 @@ def test_each_shape_of_record(record, expected):
         ('{"prompt": "a", "prompt": "b", "completion": "c"}', "repeated"),
         ({"messages": turns("a")}, "no reply"),
         ({"frage": "a", "antwort": "b"}, r'"frage", "antwort".*--columns prompt=KEY,reply=KEY'),
-        ({"data": [{"text": "a"}]}, r'keys are "data".*--columns'),
+        ({"data": [{"text": "a"}]}, r'keys with a value are "data".*--columns'),
     ],
 )
 @pytest.mark.parametrize("name", ["a.jsonl", "a.txt"])
@@ -177,7 +177,7 @@ def test_every_kind_of_file_gives_the_same_examples(monkeypatch, pairs, piece):
         ("Hello, you,Hi", "3 cells, and the header has 2"),
         ("Hello", "1 cells"),
         ('"Hello,Hi\nmore,rows', "quotes do not match"),
-        ("Hello,", 'keys are "prompt", which'),
+        ("Hello,", 'value are "prompt", and'),
     ],
 )
 def test_a_bad_row_is_named_by_its_line(row, cause):
@@ -246,7 +246,7 @@ def test_a_pipe_is_read_once():
         (LINES[1][:-9], "not valid JSON"),
         (LINES[1].replace('"', "'"), "not valid JSON"),
         ("A heading", "not valid JSON"),
-        ('{"prompt": "a"}', 'keys are "prompt"'),
+        ('{"prompt": "a"}', 'keys with a value are "prompt"'),
         ("7", "not an object"),
         ('{"prompt": "a", "completion": [4]}', '"completion" is [4], not text'),
         ('{"messages": "hello"}', "not a list"),
@@ -277,7 +277,7 @@ def test_in_an_array_the_line_is_that_of_the_mistake():
     with pytest.raises(UserError, match="line 1: it is not valid JSON"):
         read("fenced.json")
     Path("odd.json").write_text(json.dumps([*RECORDS, {"a": 1}], indent=2))
-    with pytest.raises(UserError, match=f"line {len(lines)}: its keys are"):
+    with pytest.raises(UserError, match=f"line {len(lines)}: its keys with a value are"):
         read("odd.json")
     number = max(i for i, line in enumerate(lines, start=1) if "role" in line)
     lines[number - 1] = lines[number - 1].replace(":", "")
