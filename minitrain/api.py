@@ -2,6 +2,7 @@
 
 from minitrain.activations.recompute import Recompute, recompute
 from minitrain.chunked_loss import chunked_cross_entropy
+from minitrain.course.checking import check
 from minitrain.errors import RankError
 from minitrain.llama import Llama, LlamaConfig
 from minitrain.lora import LoRA, add_lora, merge_lora
@@ -13,7 +14,6 @@ from minitrain.offload.step_in_backward import step_in_backward
 from minitrain.offload.wrapper import Offloaded
 from minitrain.optim import AdamW, clip_grad_norm_
 from minitrain.parallel.data_parallel import DataParallel
-from minitrain.parallel.launch import Ranks, launch
 from minitrain.parallel.lockstep import OutOfStepError
 from minitrain.parallel.overlap import Tuning
 from minitrain.parallel.sharded import Sharded
@@ -24,6 +24,8 @@ from minitrain.precision.stochastic_adamw import StochasticAdamW
 from minitrain.precision.tensor_cores import emulate_tensor_cores
 from minitrain.quantized.adamw8bit import AdamW8bit
 from minitrain.quantized.nf4 import NF4Linear, quantize_nf4
+from minitrain.ranks.launch import Ranks, launch
+from minitrain.ranks.simulation import simulate
 
 __all__ = [
     "GPT",
@@ -47,6 +49,7 @@ __all__ = [
     "Tuning",
     "add_lora",
     "autocast",
+    "check",
     "chunked_cross_entropy",
     "clip_grad_norm_",
     "emulate_tensor_cores",
@@ -57,5 +60,6 @@ __all__ = [
     "quantize_nf4",
     "recompute",
     "record_timeline",
+    "simulate",
     "step_in_backward",
 ]

@@ -1,5 +1,7 @@
 """The errors that a command turns into one line and an exit status."""
 
+from typing import Any
+
 
 class UserError(Exception):
     """Something that the user can mend. The message is one line: the cause, then the remedy."""
@@ -13,7 +15,14 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 class RankError(RuntimeError):
-    """A rank raised an exception or died. The message names it, and has its traceback."""
+    """A rank raised an exception, died or got stuck. The message names it, and says where.
+
+    After `simulate`, `trace` has what the ranks had said to each other by then, and `original` is
+    the exception that the rank raised, if it raised one.
+    """
+
+    trace: Any = None
+    original: BaseException | None = None
 
     def __init__(self, rank: int, what_happened: str) -> None:
         super().__init__(rank, what_happened)

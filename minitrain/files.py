@@ -114,6 +114,12 @@ class ScratchFile:
         """Return its bytes. Those that are read take memory for as long as the result lives."""
         return mmap.mmap(self._descriptor, 0)
 
+    def read(self, start: int = 0) -> bytes:
+        return self.map()[start:] if os.fstat(self._descriptor).st_size > start else b""
+
+    def fileno(self) -> int:
+        return self._descriptor
+
     def __getstate__(self) -> tuple[Any, ...]:
         return self._descriptor, self._way_in, os.fstat(self._descriptor)
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from minitrain.rank_state import on_this_rank
 from minitrain.torch_internals import GLOBAL_PRE_HOOKS, is_compiled
 
 # All listeners share one hook under one key, or compiled code would be compiled again for each.
@@ -20,7 +21,7 @@ def before_each_module(listener: Callable[[nn.Module], None]) -> ExitStack:
     """Give `listener` each module that is about to run, until the result is closed or exited."""
     _silence_compile_warning()
     token, stack = object(), ExitStack()
-    _listeners[token], GLOBAL_PRE_HOOKS[_KEY] = listener, _tell_listeners
+    _listeners[token], GLOBAL_PRE_HOOKS[_KEY] = on_this_rank(listener), _tell_listeners
     stack.callback(_remove, token)
     return stack
 

@@ -11,7 +11,10 @@ So do `simple/recompute.py` and `simple/zero3.py`, which import nothing from thi
 """
 
 import importlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -202,3 +205,46 @@ def has_forward_hooks(module: nn.Module) -> bool:
 
 # `torch.compiler.disable`, except that it imports the compiler at the first call and not at once.
 disable_compiler = torch._disable_dynamo
+
+# The node of the graph that backward is at, or None. It tells a reader which saved tensor was gone.
+current_autograd_node = torch._C._current_autograd_node
+
+
+class PlainDispatchMode(TorchDispatchMode):
+    """It lets every operation through. Others import the compiler, which takes a second or two."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return op(*args, **(kwargs or {}))
+
+
+@contextmanager
+def unseen() -> Iterator[None]:
+    """Work on tensors out of sight of autograd and of every mode, as gloo's own threads do."""
+    with no_function_modes(), torch._C._DisableTorchDispatch(), torch.no_grad():
+        yield
+
+
+def written_arguments(op: Any, args: Any, kwargs: Any) -> list[Any]:
+    """List the arguments that an operation changes in place."""
+    return [args[i] if i < len(args) else kwargs.get(name) for i, name in _written_places(op)]
+
+
+@cache
+def _written_places(op: Any) -> list[tuple[int, str]]:
+    arguments = enumerate(op._schema.arguments)
+    return [(i, each.name) for i, each in arguments if each.alias_info and each.alias_info.is_write]
+
+
+def without_mode_check(fn: Any) -> Any:
+    """Copy a Python function of torch's, so that a function mode can call it and yet stay on.
+
+    `torch.overrides.redispatch_function` does this, but torch 2.11 does not have it.
+    """
+    checks = dict.fromkeys(["has_torch_function", "has_torch_function_unary"], lambda _: False)
+    copy = FunctionType(fn.__code__, fn.__globals__ | checks, fn.__name__, fn.__defaults__)
+    copy.__kwdefaults__ = fn.__kwdefaults__
+    return copy

@@ -33,7 +33,8 @@ def foreign_imports(source):
 
 
 def assert_own_work(page, work):
-    if foreign := foreign_imports(Path(page.__file__).read_bytes()):
+    source = Path(page.__file__).read_bytes() if page.__file__ else ""  # a cell has no file
+    if foreign := foreign_imports(source):
         raise AssertionError(f"your page imports {foreign[0]}: use torch and the standard library")
     assert_from_scratch(work, "minitrain.parallel", "minitrain.precision", "minitrain.activations")
 

@@ -1,33 +1,15 @@
 """Settings and fixtures for all the tests."""
 
 import gc
-import os
 from contextlib import ExitStack
 from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
-from hypothesis import HealthCheck, Phase, is_hypothesis_test, seed, settings
 from per_rank import PerRank
+from seeded import one_thread_and_a_seed, seed_examples, use_profile  # noqa: F401
 
-SEED = int(os.environ.get("MINITRAIN_SEED", 0))  # an instructor's choice of other examples
-
-# The same examples every time, unless HYPOTHESIS_PROFILE=explore asks for many new ones.
-settings.register_profile(
-    "seeded",
-    derandomize=True,
-    max_examples=50,
-    deadline=None,
-    database=None,
-    suppress_health_check=[HealthCheck.too_slow],
-    report_multiple_bugs=False,
-    phases=set(Phase) - {Phase.explain},
-)
-settings.register_profile(
-    "explore", settings.get_profile("seeded"), derandomize=False, max_examples=500
-)
-settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
-
+use_profile()
 pytest.register_assert_rewrite("support")
 
 
@@ -46,19 +28,8 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(items):
-    for item in items:
-        if SEED and is_hypothesis_test(item.obj):
-            seed(SEED)(item.function)
+    seed_examples(items)
     gc.freeze()  # so that no later collection goes through all that torch has imported
-
-
-@pytest.fixture(autouse=True)
-def one_thread_and_a_seed():
-    """The number of threads decides the order of sums, and so their last bits."""
-    import torch  # late, so that the process that only hands out tests to others starts at once
-
-    torch.set_num_threads(1)
-    torch.manual_seed(SEED)
 
 
 @pytest.fixture

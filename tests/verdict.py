@@ -10,7 +10,7 @@ import traceback
 from pathlib import Path
 
 import pytest
-from per_rank import PerRank
+from failures import case_of, message_of, pytest_assertrepr_compare  # noqa: F401
 
 FOLDER = Path(os.environ["MINITRAIN_VERDICT"])
 verdict = {"tests": 0, "passed": 0, "begun": [], "failure": None}
@@ -19,15 +19,6 @@ verdict = {"tests": 0, "passed": 0, "begun": [], "failure": None}
 stack = (FOLDER / "stack.txt").open("w")
 faulthandler.enable(stack)
 faulthandler.dump_traceback_later(float(os.environ["MINITRAIN_SECONDS"]), file=stack, exit=True)
-
-
-def pytest_assertrepr_compare(op, left, right):
-    """Tests put the learner's value on the left."""
-    place, relation = [], "" if op == "==" else f"{op} "
-    if isinstance(left, PerRank) and op == "==" and len(left) == len(right):
-        rank = next((r for r in range(len(left)) if left[r] != right[r]), 0)
-        place, left, right = [f"on rank {rank}"], left[rank], right[rank]
-    return ["", *place, f"yours:    {left!r}", f"expected: {relation}{right!r}"]
 
 
 def pytest_runtest_logstart(nodeid):
@@ -47,21 +38,8 @@ def pytest_exception_interact(node, call):
     error = call.excinfo.value
     if isinstance(error, pytest.Collector.CollectError):
         error = error.__cause__ or error
-    arguments = node.callspec.params if hasattr(node, "callspec") else {}
-    case = [f"{name}={value!r}" for name, value in arguments.items()]
-    for note in getattr(error, "__notes__", []):  # Hypothesis's example, once it has shrunk it
-        case += [line.split("  #")[0].strip(" ,") for line in note.splitlines() if "=" in line]
-    case = [part for part in case if not part.startswith(("self=", "on_ranks="))]
-    lines = [line.strip() for line in str(error).splitlines()]
-    if isinstance(error, AssertionError):
-        message = "\n".join(x for x in lines if x and not x.startswith(("assert", "+ ")))
-        message = "Compared: " * ("\nyours: " in message and "\nexpected: " in message) + message
-    elif isinstance(error, pytest.fail.Exception):
-        message = str(error).replace("DID NOT RAISE", "yours raised no error; expected")
-    else:
-        message = f"{type(error).__name__}: {error}"
     trace = "".join(traceback.format_exception(error))
-    note_failure(node.nodeid, message or str(error), ", ".join(case), trace)
+    note_failure(node.nodeid, message_of(error), case_of(node, error), trace)
 
 
 def note_failure(test, message, case="", trace=""):

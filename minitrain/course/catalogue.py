@@ -99,9 +99,9 @@ def find_clone() -> Path:
     )
 
 
-def load_tasks(clone: Path) -> list[Task]:
+def listed_tasks(root: Path) -> list[Task]:
     tasks = []
-    for path in sorted(clone.glob("chapters/*/tasks.toml")):
+    for path in sorted(root.glob("chapters/*/tasks.toml")):
         try:
             entries = tomllib.loads(path.read_text(encoding="utf-8")).get("task", [])
             for position, entry in enumerate(entries, start=1):
@@ -110,6 +110,12 @@ def load_tasks(clone: Path) -> list[Task]:
                 tasks.append(Task.from_entry(entry | place | {"bugs": bugs}))
         except (tomllib.TOMLDecodeError, TypeError) as error:
             raise UserError(f"{path} cannot be read ({error}): see docs/teaching.md") from None
+    return tasks
+
+
+def load_tasks(clone: Path) -> list[Task]:
+    """Return the tasks, once each is known to have its files."""
+    tasks = listed_tasks(clone)
     for task in tasks:
         for needed in (task.file, task.tests):
             if not (clone / needed).is_file():

@@ -27,6 +27,11 @@ def new(
 
 
 def check(which: str | None = None, **flags: Any) -> int:
+    if which is not None and (which.lower().endswith(".py") or Path(which).is_file()):
+        from minitrain.course.checking import check_file  # late, since torch is slow to load
+
+        report = check_file(Path(which), Settings(**flags).seed, flags.get("time_limit"))
+        return 0 if report.score == report.max_score else 1
     return 0 if learning.check(which, Settings(**flags)) else 1
 
 

@@ -37,9 +37,8 @@ def add_course_commands(subparsers: Any) -> None:
     new.add_flag("seed", None, type=int, help="decides which bug (default: any)")
 
     which = {"nargs": "?", "metavar": "CHAPTER_OR_TASK", "help": "such as 4, 4.2 or unscale"}
-    add(commands.check, "test the workspace that you are in", *RUNNING).add_argument(
-        "which", **which
-    )
+    check = add(commands.check, "test the workspace that you are in, or a page's file", *RUNNING)
+    check.add_argument("which", **which | {"help": "such as 4, 4.2 or unscale; or any FILE.py"})
     add(commands.hint, "show the next hint for a task").add_argument("which", **which)
 
     sheets = add(commands.questions, "write question sheets, and their keys", "chapters")

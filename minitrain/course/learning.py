@@ -43,6 +43,8 @@ def check(which: str | None, settings: Settings) -> bool:
         text = _capstone_ladder(workspace, task) + report(task, outcome)
         say(f"\n{task.label}: {task.title}\n{textwrap.indent(text, '  ')}")
         say(f"\nFor a hint:      minitrain course hint {'' if workspace.clues else task.name}")
+        if task.is_capstone:
+            say(f"For a trace:     minitrain course check {task.file}")
         say(f"For the details: python -m pytest -x {task.selection}")
     return not unfinished
 

@@ -155,8 +155,11 @@ def _explain(root: Path, task: Task, test: str, case: str, message: str, trace: 
     if missing := MISSING_NAME.search(message):
         return Outcome("not started", f"{task.file} has no {missing[1]} yet.")
 
+    message, *places = re.split(r"\n(?:It was|The ranks were) here:", message)
     if message.startswith("RankError") and "\n" in message:  # a whole traceback, from one rank
         message = f"on rank {message.split()[2]}, {last_error(message)}"
+    if places:  # after a crash or a timeout. The last line is advice for a notebook.
+        where = ["Where:", *places[0].strip("\n").splitlines()[:-1]]
     late = any(sign in message for sign in WAITS)
     message += "".join(f"\n{text}" for sign, text in (MEANINGS | WAITS).items() if sign in message)
     claim = test.partition("::test_")[2].partition("[")[0].replace("_", " ")

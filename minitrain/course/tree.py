@@ -8,7 +8,7 @@ from minitrain.course.cutting import cut, plant
 
 Tree = dict[str, bytes]  # by path, with forward slashes
 
-TOP_FILES = ("pyproject.toml", "constraints.txt", "install.py", "LICENSE")
+TOP_FILES = ("pyproject.toml", "constraints.txt", "install.py", "hatch_build.py", "LICENSE")
 
 
 def reference_tree(clone: Path, tasks: Sequence[Task]) -> Tree:

@@ -14,6 +14,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from minitrain.measure.ledger import Allocation, Ledger, storages_in
+from minitrain.rank_state import on_this_rank
 
 # If two names fit, the earlier wins: autograd saves weights too, but they are not activations.
 KINDS = ("parameters", "optimizer state", "gradients", "activations", "temporaries")
@@ -58,10 +59,8 @@ class Kinds:
     @contextmanager
     def listening(self) -> Iterator[None]:
         """Learn from every module that is called and every optimizer that steps."""
-        with (
-            register_module_forward_pre_hook(lambda module, _: self.learn_from(module)),
-            register_optimizer_step_post_hook(lambda optimizer, *_: self.learn_from(optimizer)),
-        ):
+        learn = on_this_rank(lambda owner, *_: self.learn_from(owner))
+        with register_module_forward_pre_hook(learn), register_optimizer_step_post_hook(learn):
             yield
 
     def _name_all(self, tensors: Any, kind: str) -> None:

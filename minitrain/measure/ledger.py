@@ -8,13 +8,18 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
 import torch
 from torch import UntypedStorage
 
 from minitrain.nested import tensors_in
+from minitrain.rank_state import on_this_rank
 from minitrain.torch_internals import STORAGE_RESIZERS, is_traceable_wrapper_subclass
+
+_STOCK = {name: getattr(UntypedStorage, name) for name in STORAGE_RESIZERS}
+_open: dict["Ledger", Callable[..., Any]] = {}  # each with what shows it a storage
 
 
 @dataclass(eq=False)
@@ -58,27 +63,33 @@ class Ledger:
     def open(self) -> Iterator[None]:
         """Follow storages until the end of this context."""
         # Sharding takes memory from a storage that lives on, and no hook or mode is told of that.
-        stock = {name: getattr(UntypedStorage, name) for name in STORAGE_RESIZERS}
-        for name, method in stock.items():
-            setattr(UntypedStorage, name, self._watched(method))
+        if not _open:
+            for name, method in _STOCK.items():
+                setattr(UntypedStorage, name, _watched(method))
+        _open[self] = on_this_rank(self.see)
         try:
             yield
         finally:
-            for name, method in stock.items():
-                setattr(UntypedStorage, name, method)
+            del _open[self]
+            if not _open:  # simulated ranks close their ledgers in any order
+                for name, method in _STOCK.items():
+                    setattr(UntypedStorage, name, method)
             self._alive.clear()  # a weak reference that is gone calls nobody back
 
-    def _watched(self, method: Callable[..., Any]) -> Callable[..., Any]:
-        def watched(*args: Any) -> Any:
-            storages = [arg for arg in args if isinstance(arg, UntypedStorage)]
-            for storage in storages:
-                self.see(storage, new=False)
-            result = method(*args)
-            for storage in storages:
-                self.see(storage, new=False)
-            return result
 
-        return watched
+def _watched(method: Callable[..., Any]) -> Callable[..., Any]:
+    def show(args: tuple[Any, ...]) -> None:
+        for see, storage in product(_open.values(), args):
+            if isinstance(storage, UntypedStorage):
+                see(storage, False)
+
+    def watched(*args: Any) -> Any:
+        show(args)
+        result = method(*args)
+        show(args)
+        return result
+
+    return watched
 
 
 def storages_in(value: Any) -> Iterator[UntypedStorage]:

@@ -16,6 +16,7 @@ from minitrain.nested import tensors_in
 from minitrain.parallel.backward_pass import in_backward
 from minitrain.parallel.group import rank_and_count
 from minitrain.parallel.transfer import Transfer, Wait, observing
+from minitrain.rank_state import is_simulated, on_this_rank
 
 LANES = ("compute", "waiting", "communication")
 
@@ -54,7 +55,8 @@ def record_timeline(*modules: nn.Module) -> Iterator[Timeline]:
         for index, module in enumerate(modules):
             for handle in recorder.follow(module, f"{type(module).__name__} {index}"):
                 stack.enter_context(handle)
-        stack.enter_context(register_optimizer_step_pre_hook(lambda *_: recorder.mark("optimizer")))
+        before_step = on_this_rank(lambda *_: recorder.mark("optimizer"))
+        stack.enter_context(register_optimizer_step_pre_hook(before_step))
         stack.callback(recorder.close)
         stack.enter_context(observing(recorder.follow_transfer))
         yield recorder.timeline
@@ -115,10 +117,11 @@ class _Recorder:
 
         def wait_and_note() -> None:
             self.mark(self.doing)
-            ending.result()
+            finish()
             self.mark(self.doing, "waiting", what)
 
-        ending = self.watcher.submit(watch)
+        # A simulated rank's transfer ends only when that rank itself waits for it.
+        finish = watch if is_simulated() else self.watcher.submit(watch).result
         return wait_and_note
 
     def close(self) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import torch.distributed as dist
 
 from minitrain.nested import tensors_in
-from minitrain.torch_internals import TorchDispatchMode
+from minitrain.torch_internals import TorchDispatchMode, dispatch_modes
 
 # For each operation: the argument that holds its data, and how many times that size a rank sends on
 # average, at world size n. A send is exact. For a collective, it follows from gloo's algorithm.
@@ -46,6 +46,19 @@ def measure_traffic() -> Iterator[Traffic]:
         yield meter.traffic
 
 
+def count_simulated(name: str, data: Any, world_size: int) -> None:
+    """Tell the open meters of a simulated rank's call, which no dispatch mode sees."""
+    for mode in dispatch_modes():
+        if isinstance(mode, _Meter) and _sends(name):
+            mode.count(name, data, world_size)
+
+
+def _sends(name: str) -> bool:
+    if name not in _SENT and name not in _SILENT:
+        raise NotImplementedError(f"the traffic meter has no formula for {name}")
+    return name in _SENT
+
+
 class _Meter(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
@@ -53,12 +66,12 @@ class _Meter(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = op.overloadpacket.__name__
-        if op.namespace == "c10d" and name not in _SILENT:
-            if name not in _SENT:
-                raise NotImplementedError(f"the traffic meter has no formula for {name}")
-            position, multiple = _SENT[name]
-            size = sum(tensor.nbytes for tensor in tensors_in(args[position]))
-            world_size = dist.ProcessGroup.unbox(args[position + 1]).size()
-            self.traffic.by_operation[name.strip("_")] += round(size * multiple(world_size))
-            self.traffic.calls[name.strip("_")] += 1
+        if op.namespace == "c10d" and _sends(name):
+            position = _SENT[name][0]
+            self.count(name, args[position], dist.ProcessGroup.unbox(args[position + 1]).size())
         return op(*args, **(kwargs or {}))
+
+    def count(self, name: str, data: Any, world_size: int) -> None:
+        size = sum(tensor.nbytes for tensor in tensors_in(data))
+        self.traffic.by_operation[name.strip("_")] += round(size * _SENT[name][1](world_size))
+        self.traffic.calls[name.strip("_")] += 1

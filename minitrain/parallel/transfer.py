@@ -9,15 +9,24 @@ import torch.distributed as dist
 from torch import Tensor
 
 from minitrain.parallel.lockstep import OutOfStepError, RollCall
+from minitrain.rank_state import own
 
 Wait = Callable[[], None]  # returns when one transfer has ended
 Observer = Callable[["Transfer", Wait], Wait]
 
-# Transfers are awaited in the order in which they began, so if the ranks disagree, the error names
-# the first disagreement. The queue also keeps a transfer's tensors alive while messages may still
-# arrive, even if an exception has ended the code that started it.
-_under_way: deque[tuple["Transfer", Wait]] = deque()
-_observers: list[Observer] = []
+
+def _under_way() -> deque[tuple["Transfer", Wait]]:
+    """Transfers are awaited in the order in which they began.
+
+    So if the ranks disagree, the error names the first disagreement. The queue also keeps a
+    transfer's tensors alive while messages may still arrive, even if an exception has ended the
+    code that started it.
+    """
+    return own("transfers under way", deque)
+
+
+def _observers() -> list[Observer]:
+    return own("observers of transfers", list)
 
 
 class Transfer:
@@ -46,22 +55,22 @@ class Transfer:
         # gloo returns one request per message, and NCCL a single one for them all.
         self._requests = list(zip([*incoming, *outgoing], requests, strict=False))
         wait: Wait = self._finish
-        for observer in _observers:
+        for observer in _observers():
             wait = observer(self, wait)
-        _under_way.append((self, wait))
+        _under_way().append((self, wait))
 
     def wait(self) -> None:
         """Return once everything has been sent and received."""
         while not self.done:
-            if not _under_way:
+            if not _under_way():
                 raise OutOfStepError(f"the ranks fell out of step before {self.what}")
-            oldest, wait = _under_way[0]
+            oldest, wait = _under_way()[0]
             try:
                 wait()
             except OutOfStepError:
-                _under_way.clear()
+                _under_way().clear()
                 raise
-            _under_way.popleft()
+            _under_way().popleft()
             oldest.done = True
 
     def _finish(self) -> None:
@@ -78,10 +87,10 @@ def observing(observer: Observer) -> Iterator[None]:
 
     It is also given the function that waits for that transfer, and returns one to use instead.
     """
-    for index, (transfer, wait) in enumerate(list(_under_way)):
-        _under_way[index] = transfer, observer(transfer, wait)
-    _observers.append(observer)
+    for index, (transfer, wait) in enumerate(list(_under_way())):
+        _under_way()[index] = transfer, observer(transfer, wait)
+    _observers().append(observer)
     try:
         yield
     finally:
-        _observers.remove(observer)
+        _observers().remove(observer)

@@ -9,9 +9,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from minitrain.parallel.backward_pass import after_backward
+from minitrain.rank_state import rank_state
 from minitrain.torch_internals import version_of
-
-_stepping_in_backward = False
 
 
 def check_settings(
@@ -35,7 +34,7 @@ def check_settings(
 
 def refuse_backward_into(unscaled: Iterable[Optimizer]) -> None:
     """Make the backward pass that is starting fail if it adds to these optimizers' gradients."""
-    if _stepping_in_backward:
+    if rank_state().get("stepping in backward"):
         raise RuntimeError(
             "a loss scaler must see every gradient before the first step, so it cannot go with "
             "step_in_backward: use bf16, which needs no scaler, or step after backward"
@@ -51,12 +50,11 @@ def refuse_backward_into(unscaled: Iterable[Optimizer]) -> None:
 @contextmanager
 def refusing_scaled_losses() -> Iterator[None]:
     """Make the backward pass of a scaled loss fail before it has reached any weight."""
-    global _stepping_in_backward
-    _stepping_in_backward = True
+    rank_state()["stepping in backward"] = True
     try:
         yield
     finally:
-        _stepping_in_backward = False
+        rank_state()["stepping in backward"] = False
 
 
 class Unscaled:

@@ -11,7 +11,7 @@ from tqdm import tqdm
 from minitrain.errors import UserError
 from minitrain.measure.memory import measure_memory
 from minitrain.measure.traffic import measure_traffic
-from minitrain.parallel.launch import launch
+from minitrain.ranks.launch import launch
 from minitrain.trainer.config import TIMEOUT, Settings, resolve
 from minitrain.trainer.corpus import Corpus
 from minitrain.trainer.fit import check_fit

@@ -14,7 +14,7 @@ from minitrain.errors import RankError, Stopped, UserError
 from minitrain.files import emptied_on_failure
 from minitrain.parallel.collectives import from_every_rank
 from minitrain.parallel.group import join_group
-from minitrain.parallel.launch import launch
+from minitrain.ranks.launch import launch
 from minitrain.terminal import CLOSED_PIPE, say, warn
 from minitrain.trainer.config import TIMEOUT, Settings
 from minitrain.trainer.examples import counted

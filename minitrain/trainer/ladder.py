@@ -12,8 +12,8 @@ from typing import Any, NamedTuple, TypeVar
 from minitrain.errors import UserError
 from minitrain.hub.tensor_files import TensorFiles, write_model
 from minitrain.hub.weights import Weights
-from minitrain.parallel.launch import launch
 from minitrain.parallel.materialise import Init
+from minitrain.ranks.launch import launch
 from minitrain.trainer.adapters import trained_parameters
 from minitrain.trainer.allocator import tune_allocator
 from minitrain.trainer.config import TIMEOUT, Settings, resolve

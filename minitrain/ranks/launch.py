@@ -4,6 +4,8 @@ Each rank is a Python process. It reads jobs from its standard input, and writes
 into a file that has no name. The ranks find each other in a private folder, so no port is fixed.
 """
 
+import codecs
+import linecache
 import os
 import pickle
 import sys
@@ -19,14 +21,17 @@ import psutil
 from minitrain.errors import RankError
 from minitrain.files import ScratchFile
 from minitrain.forks.client import Process, start_python
-from minitrain.parallel.worker import Failure
+from minitrain.ranks.lines import by_rank, lines_in, listed
+from minitrain.ranks.worker import Failure, Job, Mailboxes
 
 T = TypeVar("T")
+
+TRY_SIMULATING = "mt.simulate runs the same function in this process, and may name the cause."
 
 # Ctrl-C reaches every process of the terminal. The parent alone acts on it, and stops the ranks.
 _START_RANK = (
     "import signal; signal.signal(signal.SIGINT, signal.SIG_IGN); "
-    "from minitrain.parallel.worker import serve; serve()"
+    "from minitrain.ranks.worker import serve; serve()"
 )
 
 
@@ -60,29 +65,35 @@ class Ranks:
         self._folder = tempfile.TemporaryDirectory(prefix="minitrain-", ignore_cleanup_errors=True)
         self._processes: list[Process] = []
         self._inboxes: list[BinaryIO] = []
-        self._results = [ScratchFile() for _ in range(nproc)]
-        self._is_ready = ScratchFile(bytes(nproc))  # a rank sets its byte once its result is whole
+        self._is_ready = ScratchFile(bytes(nproc))
+        self._boxes = [
+            Mailboxes(ScratchFile(), self._is_ready, ScratchFile()) for _ in range(nproc)
+        ]
+        self._relays = _Relay("stdout", 1), _Relay("stderr", 2)
         arguments = [self._folder.name, device, str(timeout)]
         options: dict[str, Any] = {"shares_files": True}
         options["may_fork"] = device == "cpu"  # CUDA does not survive a fork
-        for rank in range(nproc):
+        for rank, boxes in enumerate(self._boxes):
             theirs, ours = os.pipe()
             self._inboxes.append(os.fdopen(ours, "wb"))
-            environment, streams = _environment(rank, nproc, threads), (theirs, None, None)
+            environment = _environment(rank, nproc, threads)
+            if self._relays[0].file:
+                environment["PYTHONIOENCODING"] = "utf-8"
+            streams = theirs, self._relays[0].descriptor, self._relays[1].descriptor
             process = start_python(_START_RANK, arguments, environment, streams, **options)
             self._processes.append(process)
             os.close(theirs)
+            _send(boxes, self._inboxes[rank])
 
     def run(self, fn: Callable[..., T], *args: Any) -> list[T]:
         """Run `fn(*args)` on every rank, and return the results in rank order."""
         if self.closed:
             raise RuntimeError("these ranks are closed: start new ones")
-        job = cloudpickle.dumps((fn, args))  # unlike pickle, it can send closures and lambdas
+        # Unlike pickle, cloudpickle can send closures and lambdas.
+        job = Job(cloudpickle.dumps((fn, args)), _cells())
         try:
-            for inbox, result in zip(self._inboxes, self._results, strict=True):
-                with suppress(OSError):  # a dead rank is reported by `_collect`
-                    pickle.dump((job, result, self._is_ready), inbox)
-                    inbox.flush()
+            for inbox in self._inboxes:
+                _send(job, inbox)
             return self._collect()
         except BaseException:
             self.close()
@@ -101,8 +112,9 @@ class Ranks:
             with suppress(OSError):
                 inbox.close()
             process.wait()
-        self._processes, self._results = [], []
+        self._processes, self._boxes = [], []
         self._folder.cleanup()
+        self._pass_on_prints()
 
     def __enter__(self) -> Self:
         return self
@@ -118,22 +130,75 @@ class Ranks:
             time.sleep(min(0.1, 0.001 + (time.monotonic() - started) / 20))
             for rank in range(self.nproc):
                 if is_ready[rank]:
-                    results[rank], is_ready[rank] = pickle.loads(self._results[rank].map()), 0
+                    results[rank], is_ready[rank] = pickle.loads(self._boxes[rank].result.map()), 0
+            self._pass_on_prints()
             self._raise_first_failure(results)
         return [results[rank] for rank in range(self.nproc)]
 
+    def _pass_on_prints(self) -> None:
+        for relay in self._relays:
+            relay.pass_on()
+
     def _raise_first_failure(self, results: dict[int, Any]) -> None:
         failures = {rank: r for rank, r in results.items() if isinstance(r, Failure)}
+        has_timed_out = any("timed out" in each.traceback.lower() for each in failures.values())
+        if has_timed_out:
+            for inbox in self._inboxes:
+                _send(None, inbox)  # each then writes down where it is
         if failures:
             time.sleep(0.2)  # a dying rank breaks its connections before its exit can be seen
         for rank, process in enumerate(self._processes):
             if (code := process.poll()) is not None:
                 how = f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
+                if lines := lines_in(self._boxes[rank].stack.read()):
+                    how += f"\nIt was here:{listed(lines)}\n{TRY_SIMULATING}"
                 raise RankError(rank, how)
         if failures:
             rank = min(failures, key=lambda rank: failures[rank].time)
-            first = failures[rank]
-            raise RankError(rank, f"failed:\n\n{first.traceback}") from first.mishap
+            what = f"failed:\n\n{failures[rank].traceback}"
+            if has_timed_out:  # the rank that gives up first is seldom the one at fault
+                states = (self._whereabouts(other, results) for other in range(self.nproc))
+                what += f"\nThe ranks were here:{by_rank(states)}\n{TRY_SIMULATING}"
+            raise RankError(rank, what) from failures[rank].mishap
+
+    def _whereabouts(self, rank: int, results: dict[int, Any]) -> str:
+        boxes = self._boxes[rank]
+        if rank not in results and not boxes.is_ready.map()[rank]:
+            return f"still running{listed(lines_in(boxes.stack.read()))}"
+        result = results[rank] if rank in results else pickle.loads(boxes.result.map())
+        return f"gave up{listed(result.lines)}" if isinstance(result, Failure) else "finished"
+
+
+class _Relay:
+    """Ranks write straight to our own output, unless that is no real file, as in a notebook."""
+
+    def __init__(self, name: str, descriptor: int) -> None:
+        self._name, self._passed_on = name, 0
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        try:
+            is_real = getattr(sys, name).fileno() == descriptor
+        except (AttributeError, OSError, ValueError):
+            is_real = False
+        self.file = None if is_real else ScratchFile()
+        self.descriptor = self.file.fileno() if self.file else None
+
+    def pass_on(self) -> None:
+        if self.file and (new := self.file.read(self._passed_on)) and getattr(sys, self._name):
+            self._passed_on += len(new)
+            getattr(sys, self._name).write(self._decoder.decode(new))
+            getattr(sys, self._name).flush()
+
+
+def _send(message: object, inbox: BinaryIO) -> None:
+    with suppress(OSError):  # a dead rank is reported by `_collect`
+        pickle.dump(message, inbox)
+        inbox.flush()
+
+
+def _cells() -> dict[str, Any]:
+    """A notebook keeps each cell's source in `linecache`, marked as having no file's date."""
+    entries: Any = linecache.cache.copy().items()
+    return {name: entry for name, entry in entries if len(entry) == 4 and entry[1] is None}
 
 
 def _environment(rank: int, nproc: int, threads: int) -> dict[str, str]:

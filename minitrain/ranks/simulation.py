@@ -1,0 +1,210 @@
+"""`simulate`: ordinary `torch.distributed` code, on ranks that take turns inside this process."""
+
+import copy
+import pdb
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from minitrain.errors import RankError
+from minitrain.nested import tensors_in
+from minitrain.ranks.calls import Call, Exchange
+from minitrain.ranks.group import SimulatedGroup
+from minitrain.ranks.lines import by_rank, for_debugging, lines_of, listed
+from minitrain.ranks.trace import Trace, size_of
+from minitrain.ranks.turns import Cancelled, Rank, Turns
+from minitrain.ranks.watch import Mistake, Watch, is_freed
+from minitrain.torch_internals import PlainDispatchMode
+
+T = TypeVar("T")
+
+MOST_RANKS = 1024
+
+
+class Results(list[T]):
+    """What each rank returned, in rank order. `trace` is a table of what they sent each other."""
+
+    trace: Trace
+
+
+def simulate(fn: Callable[..., T], *args: Any, world_size: int = 2) -> Results[T]:
+    """Run `fn(*args)` on `world_size` simulated ranks, and return the results in rank order.
+
+    Each rank gets its own copy of `args`. `print` and `breakpoint()` work. A failure or a deadlock
+    is a `RankError` at once, after which `%debug` stops in that rank's variables.
+    """
+    return Simulation(world_size).run(fn, *args)
+
+
+class Simulation:
+    """One run. Unless it is `watched`, it is faster, but has no trace and misses some mistakes."""
+
+    def __init__(self, world_size: int, watched: bool = True) -> None:
+        if not (isinstance(world_size, int) and 1 <= world_size <= MOST_RANKS):
+            raise ValueError(f"world_size must be from 1 to {MOST_RANKS}, not {world_size!r}")
+        self.turns = Turns(world_size)
+        self.watch = Watch(self.turns) if watched else None
+        self.exchange = Exchange(self.turns, self.watch)
+        self._groups_so_far = 0  # that all the ranks together had made when this turn began
+
+    def run(self, fn: Callable[..., T], *args: Any) -> Results[T]:
+        copies = [copy.deepcopy(args) for _ in self.turns.ranks]
+        try:
+            with self._default_group(), _as_in_a_new_process():
+                try:
+                    self.turns.run(lambda rank: self._work(fn, copies, rank), self._count_groups)
+                finally:
+                    failed = self.turns.running if self.turns.running.error else None
+                    self.turns.cancel()
+                    if self.watch:
+                        self.watch.refill()
+        except KeyboardInterrupt as interrupt:
+            interrupt.add_note(f"The ranks were here:{by_rank(map(_doing, self.turns.ranks))}")
+            raise interrupt.with_traceback(None) from None
+        if failed:
+            raise self._failure(failed)
+        if (
+            self.exchange.clashes
+            or self.exchange.incomplete
+            or any(r.error for r in self.turns.ranks)
+        ):
+            raise self._deadlock()
+        results = Results(rank.result for rank in self.turns.ranks)
+        results.trace = self.exchange.trace
+        return results
+
+    def _work(self, fn: Callable[..., T], copies: list[Any], rank: int) -> T:
+        torch.set_num_threads(1)  # as `launch` does: the number of threads decides the last bits
+        args, copies[rank] = copies[rank], None
+        with self.watch.watching() if self.watch else nullcontext():
+            result = fn(*args)
+        if self.watch:
+            self.watch.check_all_was_awaited()
+        if any(map(is_freed, tensors_in(result))):
+            raise Mistake("returns a tensor whose memory has been freed. Return a copy of it")
+        return result
+
+    @contextmanager
+    def _default_group(self) -> Iterator[None]:
+        if dist.is_initialized():
+            raise RuntimeError("this process is a rank already, so it cannot simulate others")
+        dist.Backend.register_backend("simulated", _new_group, extended_api=True, devices=["cpu"])
+        hook, size = sys.excepthook, len(self.turns.ranks)
+        _running.append(self)
+        try:
+            dist.init_process_group("simulated", store=dist.Store(), rank=0, world_size=size)
+            sys.excepthook = hook  # torch's would put "[rank0]" before every later traceback
+            self._groups_so_far = dist.get_pg_count()
+            yield
+        finally:
+            _running.clear()
+            self.turns.is_over = True
+            if dist.is_initialized():
+                dist.destroy_process_group()
+
+    def new_group(self, members: list[int]) -> SimulatedGroup:
+        if not members:  # the default group
+            return SimulatedGroup(self.exchange, range(len(self.turns.ranks)), 0)
+        self._count_groups()
+        group = SimulatedGroup(self.exchange, members, self.turns.running.groups_made)
+        group.announce()
+        return group
+
+    def _count_groups(self) -> None:
+        """torch counts each `new_group`, on a rank that is no member too, but for all together."""
+        self.turns.running.groups_made += dist.get_pg_count() - self._groups_so_far
+        self._groups_so_far = dist.get_pg_count()
+
+    def _failure(self, rank: Rank) -> RankError:
+        assert rank.error
+        said = f"raised {type(rank.error).__name__}: {rank.error}".removesuffix(": ")
+        what = str(rank.error) if isinstance(rank.error, Mistake) else said
+        lines = listed(lines_of(rank.error))
+        error = self._error(rank, f"{what}\nIt was here:{lines}" if lines else what)
+        if not isinstance(rank.error, Mistake):
+            error.original = rank.error
+            error.__cause__ = rank.error.__cause__
+        return error
+
+    def _deadlock(self) -> RankError:
+        """No rank can run. Either some calls differ, or some have no partner."""
+        ranks, exchange = self.turns.ranks, self.exchange
+        stuck = [rank.awaiting for rank in ranks if rank.awaiting]
+        calls = next(iter(exchange.clashes), stuck or next(iter(exchange.incomplete.values()), []))
+        own = {call.rank: call for call in calls}
+        states = by_rank(_doing(rank, own.get(rank)) for rank in ranks)
+        if exchange.clashes:
+            what, remedy = "makes a call that differs from another rank's", _remedy_for_clash(calls)
+        else:
+            what, remedy = (
+                "is in a deadlock: no rank can go on",
+                _remedy_for_deadlock(calls, exchange),
+            )
+        return self._error(min(own, key=ranks.index), f"{what}{states}\n{remedy}")
+
+    def _error(self, rank: Rank, what: str) -> RankError:
+        error = RankError(rank.number, what)
+        error.trace = self.exchange.trace
+        return error.with_traceback(for_debugging(rank.error.__traceback__) if rank.error else None)
+
+
+_running: list[Simulation] = []  # torch keeps a backend for good, so that must not hold one
+
+
+def _new_group(options: Any, _: Any) -> SimulatedGroup:
+    return _running[0].new_group(options.global_ranks_in_group)
+
+
+@contextmanager
+def _as_in_a_new_process() -> Iterator[None]:
+    """Put back what ranks may leave changed, since they end their `with` blocks in any order."""
+    with ExitStack() as stack:
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        stack.enter_context(warnings.catch_warnings())
+        stack.enter_context(PlainDispatchMode())  # torch has a global flag for "some mode is on"
+        # A kernel's own hook does nothing unless its graphical debugger is open.
+        if "pydevd" in getattr(sys.breakpointhook, "__module__", ""):
+            stack.callback(setattr, sys, "breakpointhook", sys.breakpointhook)
+            sys.breakpointhook = pdb.set_trace
+        yield
+
+
+def _doing(rank: Rank, call: Call | None = None) -> str:
+    call = call or rank.awaiting
+    stack = lines_of(rank.error) if isinstance(rank.error, Cancelled) else []
+    if call is None:
+        return f"running{listed(stack)}" if stack else "finished" if rank.thread else "not begun"
+    words = str(call)
+    if call.name == "all_to_all":
+        sides = (" + ".join(map(size_of, side)) for side in (call.inputs, call.outputs))
+        words += " of {} into {}".format(*sides)
+    return words + listed(stack if call is rank.awaiting else [call.line])
+
+
+def _remedy_for_clash(calls: list[Call]) -> str:
+    if {call.name for call in calls} == {"send", "recv"}:
+        return "A message needs a tensor of the same size and type at both its ends."
+    if len({call.name for call in calls}) > 1:
+        return "Every rank must make the same collectives, in the same order."
+    return (
+        "Every rank must give the same size, type and options. If a tensor does not divide among "
+        "the ranks, pad it first."
+    )
+
+
+def _remedy_for_deadlock(stuck: list[Call], exchange: Exchange) -> str:
+    names = {call.name for call in stuck}
+    if any(parts[0].name == "new_group" for parts in exchange.incomplete.values()):
+        return (
+            "Every rank must call new_group for every group, in one order, even if it is no member."
+        )
+    if names == {"send"} and len(stuck) > 1:
+        return "A send waits until it is received. Use isend, or have one rank receive first."
+    if names <= {"send", "recv"}:
+        return "Each send needs a recv on the other rank, with the same tag."
+    return "Every rank must make each collective. Is one under an `if` that only some pass?"

@@ -1,0 +1,115 @@
+"""What simulated ranks have said to each other, as a table."""
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from html import escape
+from itertools import islice, zip_longest
+
+from torch import Tensor
+
+from minitrain.ranks.lines import Line
+
+TINY = 16  # elements: up to so many are shown as values
+KEPT, SHOWN = 1000, 40  # rows
+
+
+@dataclass
+class Cell:
+    """One rank's part in a call. `gets` and `holds` are from when its wait has ended."""
+
+    gives: str = ""
+    gets: str = ""
+    holds: str = ""
+    bytes_held: int | None = None  # None while the call has not ended on this rank
+
+    def lines(self) -> list[str]:
+        parts = {"gives": self.gives, "gets ": self.gets, "holds": self.holds}
+        lines = [f"{verb} {what}" for verb, what in parts.items() if what]
+        return [*lines, "(not finished)"] if self.bytes_held is None else lines
+
+
+@dataclass
+class Row:
+    """A collective, or a message from one rank to another."""
+
+    number: int
+    name: str
+    line: Line
+    cells: dict[int, Cell] = field(default_factory=dict)  # by rank
+
+
+class Trace:
+    """A row for each collective, and a column for each rank. `trace[-5:]` has the last five."""
+
+    def __init__(self, world_size: int, rows: Sequence[Row] = ()) -> None:
+        self.world_size, self.rows = world_size, deque(rows, maxlen=KEPT)
+
+    def add(self, name: str, line: Line) -> Row:
+        self.rows.append(Row(self.rows[-1].number + 1 if self.rows else 1, name, line))
+        return self.rows[-1]
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, rows: slice) -> "Trace":
+        return Trace(self.world_size, list(self.rows)[rows])
+
+    def __repr__(self) -> str:
+        table = self._table()
+        widths = [
+            max(len(x) for cell in column for x in cell) for column in zip(*table, strict=True)
+        ]
+        rule = "-+-".join("-" * width for width in widths)
+        blocks = (
+            "\n".join(
+                " | ".join(map(str.ljust, line, widths)).rstrip()
+                for line in zip_longest(*row, fillvalue="")
+            )
+            for row in table
+        )
+        return f"\n{rule}\n".join(blocks) + self._footnote("\n")
+
+    def _repr_html_(self) -> str:
+        table = "".join(
+            f"<tr>{''.join(_html(cell, index == 0) for cell in row)}</tr>"
+            for index, row in enumerate(self._table())
+        )
+        return f'<div style="overflow-x: auto"><table>{table}</table>{self._footnote("")}</div>'
+
+    def _table(self) -> list[list[list[str]]]:
+        """Return the lines of each cell of each row, with the headings."""
+        ranks = range(self.world_size)
+        table = [[[""], *([f"rank {rank}"] for rank in ranks)]]
+        for row in islice(self.rows, SHOWN):
+            cells = (row.cells[rank].lines() if rank in row.cells else [] for rank in ranks)
+            heading = [f"{row.number}. {row.name}", row.line.place]
+            table.append([heading, *(lines or [""] for lines in cells)])
+        return table
+
+    def _footnote(self, start: str) -> str:
+        more = len(self) - SHOWN
+        return f"{start}{more} more rows: see trace[{SHOWN}:]" if more > 0 else ""
+
+
+def _html(lines: list[str], is_heading: bool) -> str:
+    tag = "th" if is_heading else "td"
+    style = "text-align: left; vertical-align: top; white-space: pre; font-family: monospace"
+    return f'<{tag} style="{style}">{"<br>".join(map(escape, lines))}</{tag}>'
+
+
+def described(tensors: Sequence[Tensor]) -> str:
+    """Give the values of tiny tensors, and the size of others."""
+    if sum(tensor.numel() for tensor in tensors) <= TINY:
+        return " ".join(map(values_of, tensors))
+    sizes = [size_of(tensor) for tensor in tensors]
+    return f"{len(sizes)} of {sizes[0]}" if len(sizes) > len(set(sizes)) == 1 else ", ".join(sizes)
+
+
+def values_of(tensor: Tensor) -> str:
+    values = (f"{x:.4g}" if isinstance(x, float) else str(x) for x in tensor.flatten().tolist())
+    return f"[{', '.join(values)}]"
+
+
+def size_of(tensor: Tensor) -> str:
+    return f"{tensor.numel():,} x {str(tensor.dtype).removeprefix('torch.')}"
