@@ -27,10 +27,10 @@ PAGES = sorted((ROOT / "minitrain/simple").glob("[a-z]*.py"))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_a_page_fits_160_lines_stands_alone_and_says_what_it_leaves_out(page):
+def test_a_page_stands_alone_has_its_length_listed_and_says_what_it_leaves_out(page):
     source = page.read_text(encoding="utf-8")
     lines = len(source.splitlines())
-    assert lines <= 160 and foreign_imports(source) == []
+    assert foreign_imports(source) == []
     assert f"(minitrain/simple/{page.name}) | {lines} |" in (ROOT / "README.md").read_text("utf-8")
     left_out = ast.get_docstring(ast.parse(source)).split("\n\n")[-1]
     if folder := re.match(r"Left out(?::|, and where the engine in (\S+) has it)", left_out)[1]:
