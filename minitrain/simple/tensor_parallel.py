@@ -6,7 +6,7 @@
 Left out: sequence parallelism, overlap, master weights, and joining the slices again to save them.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -59,20 +59,54 @@ def keep_slice(weight: Any, dim: int, group: Group, parts: int = 1) -> None:
 
 
 def split_layers(
-    module: Any, columns: Sequence[nn.Linear], row: Any, group: Group = None, parts: int = 1
+    module: Any, columns: Sequence[Any], row: Any, group: Group = None, parts: int = 1
 ) -> None:
-    """Split a module whose first argument goes into `columns`, and comes out through `row`."""
+    """Split the region of a module that starts at the linear `columns`, and ends at `row`."""
+    copies: dict[Tensor, Tensor] = {}  # columns with the same input then share one all-reduce
+
+    def start(forward: Callable[[Tensor], Tensor], input: Tensor) -> Tensor:
+        if input not in copies:  # a copy of a copy would have its gradient summed twice
+            copies[input] = input if is_copy(input.grad_fn) else CopyToRanks.apply(input, group)
+        return forward(copies[input])
+
+    def finish(input: Tensor) -> Tensor:
+        copies.clear()
+        check_region(input, module)
+        total = SumOverRanks.apply(F.linear(input, row.weight), group)
+        return total if row.bias is None else total + row.bias  # after the sum, to count once
+
     for layer in columns:  # each rank makes some of the outputs. `parts` is 3 for a fused qkv.
         for parameter in layer.parameters():
             keep_slice(parameter, 0, group, parts)
+        layer.forward = partial(start, layer.forward)
     keep_slice(row.weight, 1, group)  # those outputs are just the inputs that this slice needs
-
-    def finish(x: Tensor) -> Tensor:
-        total = SumOverRanks.apply(F.linear(x, row.weight), group)
-        return total if row.bias is None else total + row.bias  # after the sum, to count once
-
-    module.register_forward_pre_hook(lambda _, args: (CopyToRanks.apply(args[0], group), *args[1:]))
     row.forward = finish
+    module.register_forward_pre_hook(lambda *_: copies.clear())  # a call may stop before `row`
+
+
+def is_copy(node: Any) -> bool:
+    """Say whether a node of autograd's graph is the backward of `CopyToRanks`."""
+    return node is not None and node.name() == "CopyToRanksBackward"
+
+
+def check_region(end: Tensor, module: nn.Module) -> None:
+    """Follow autograd's graph back from `end`. Each path must reach a slice or a `CopyToRanks`."""
+    nodes: list[Any] = [end.grad_fn]
+    seen = set()
+    while nodes:
+        node = nodes.pop()
+        if node is None or node in seen or is_copy(node):
+            continue
+        seen.add(node)
+        leaf = getattr(node, "variable", None)  # the tensor whose `.grad` this node writes, if any
+        is_whole = leaf is not None and not hasattr(leaf, "is_split")
+        if is_whole or node.name() == "SumOverRanksBackward":
+            names = (name for name, weight in module.named_parameters() if weight is leaf)
+            raise RuntimeError(
+                f"{next(names, 'a tensor from outside')} is used between the columns and the row, "
+                "where a rank finds only a part of its gradient: wrap that use in CopyToRanks.apply"
+            )
+        nodes += [earlier for earlier, _ in node.next_functions]
 
 
 def find_tokens(tokens: Tensor, vocab_size: int, group: Group) -> tuple[Tensor, Tensor]:
@@ -86,12 +120,14 @@ def find_tokens(tokens: Tensor, vocab_size: int, group: Group) -> tuple[Tensor, 
 
 def split_embedding(embedding: Any, group: Group = None) -> None:
     """Each rank looks up the tokens that it has, and adds zeros to the sum for the others."""
+    if embedding.max_norm is not None or embedding.scale_grad_by_freq:
+        raise ValueError("a split embedding has no max_norm or scale_grad_by_freq: turn them off")
     own = own_range(embedding.num_embeddings, group)
     padding = own.index(embedding.padding_idx) if embedding.padding_idx in own else None
     keep_slice(embedding.weight, 0, group)
 
-    def look_up(tokens: Tensor) -> Tensor:
-        rows, is_ours = find_tokens(tokens, embedding.num_embeddings, group)
+    def look_up(input: Tensor) -> Tensor:
+        rows, is_ours = find_tokens(input, embedding.num_embeddings, group)
         vectors = F.embedding(rows, embedding.weight, padding)
         return SumOverRanks.apply(vectors.where(is_ours[..., None], 0), group)
 
@@ -113,12 +149,12 @@ def split_cross_entropy(
     return (total.log() - of_target).where(counts, 0)
 
 
-def with_own_seed(forward: Any, group: Group, x: Tensor, *args: Any) -> Tensor:
+def with_own_seed(forward: Any, weight: Tensor, group: Group, *args: Any, **kwargs: Any) -> Tensor:
     """Call `forward` with other random numbers on each rank, and leave the ranks in step."""
     seed = int(torch.randint(2**31, ()))  # the same on all ranks, and again in a recomputation
-    with torch.random.fork_rng(devices=[x.device] if x.is_cuda else []):
+    with torch.random.fork_rng(devices=[weight.device] if weight.is_cuda else []):
         torch.manual_seed(seed + dist.get_rank(group))
-        return forward(x, *args)
+        return forward(*args, **kwargs)
 
 
 def split_llama(model: Any, group: Group = None) -> None:
@@ -136,15 +172,17 @@ def split_llama(model: Any, group: Group = None) -> None:
         split_layers(heads, [heads.query, heads.key, heads.value], heads.out, group)
         split_layers(mlp, [mlp.gate, mlp.up], mlp.down, group)
         if model.config.dropout:  # each rank has other heads, which need other masks
-            heads.forward = partial(with_own_seed, heads.forward, group)
+            heads.forward = partial(with_own_seed, heads.forward, heads.out.weight, group)
     model.final_norm.register_forward_hook(lambda _, __, x: CopyToRanks.apply(x, group))
     if model.head is not None:  # a tied head is the embedding, which is split already
         keep_slice(model.head.weight, 0, group)
 
 
-def squared_norm(parameters: Sequence[Tensor], group: Group = None) -> Tensor:
+def squared_norm(parameters: Iterable[Tensor], group: Group = None) -> Tensor:
     """Return the whole gradient's squared length. A weight that all ranks have counts once."""
-    total = parameters[0].new_zeros((), dtype=torch.float64)
+    parameters = list(parameters)
+    device = parameters[0].device if parameters else None
+    total = torch.zeros((), dtype=torch.float64, device=device)
     for weight in parameters:
         if weight.grad is not None and (hasattr(weight, "is_split") or dist.get_rank(group) == 0):
             total += weight.grad.double().square().sum()
