@@ -103,8 +103,12 @@ class Pipeline:
         if self.rank == self.last:
             y = self.loss_fn(y, targets)
             self.loss += y.detach()
-        else:
+        elif isinstance(y, Tensor):
             self.send(y.detach(), self.rank + 1, action)
+        else:
+            raise TypeError(
+                f"the stage made a {type(y).__name__}: return one tensor like `boundary`"
+            )
         return x, y
 
     def backward(self, action: Action, x: Tensor, y: Tensor) -> None:
@@ -133,6 +137,8 @@ class Pipeline:
 
     def finish(self) -> float:
         """Turn the sums of all runs since the last call into means. Return the loss."""
+        if not self.count:
+            raise RuntimeError("there is nothing to finish: call `run` before each `finish`")
         if self.tied is not None and self.tied.grad is not None:
             ours, theirs = self.tied.grad, torch.empty_like(self.tied.grad)
             request: Any = dist.isend(ours, group=self.group, group_dst=self.last - self.rank)

@@ -112,3 +112,27 @@ def test_ranks_that_are_far_from_the_timetable_do_not_deadlock(on_ranks, stages,
         return pipeline.finish()
 
     assert on_ranks(stages, run) == [1] * stages
+
+
+def test_a_stage_that_makes_a_tuple_is_told_to_make_one_tensor(on_ranks):
+    def check():
+        boundary = torch.ones(1, 2)
+        pipeline = page.Pipeline(torch.nn.GRU(2, 2), page.gpipe(2, 1), F.mse_loss, boundary)
+        if dist.get_rank() == 0:  # the other stage would wait for ever
+            with pytest.raises(TypeError, match="made a tuple: return one tensor"):
+                pipeline.run(boundary, boundary)
+
+    on_ranks(2, check)
+
+
+def test_a_second_finish_is_refused_and_leaves_the_gradients_alone(on_ranks):
+    def check():
+        stage, x = torch.nn.Linear(2, 2), torch.ones(1, 2)
+        pipeline = page.Pipeline(stage, page.gpipe(1, 1), lambda y, _: y.sum(), x)
+        pipeline.run(x, x)
+        pipeline.finish()
+        with pytest.raises(RuntimeError, match="call `run` before each `finish`"):
+            pipeline.finish()
+        return stage.bias.grad.tolist()
+
+    assert on_ranks(1, check) == [[1, 1]]
