@@ -6,7 +6,7 @@ says otherwise, torch 2.11, 2.13 and 2.14 all have them.
 Three lessons are about a private name, and spell it out: `parallel/unit.py` swaps a module's
 `_parameters` and reads a shard's `_version`, `parallel/pool.py` lends memory with
 `_swap_data_ptr_`, and `activations/keep.py` asks an operation's `_schema` whether it writes.
-So do `simple/recompute.py` and `simple/zero3.py`, which import nothing from this package.
+So do three of the pages in `simple/`, which import nothing from this package.
 `trainer/batched.py` is made of the `_foreach` operations.
 """
 

@@ -1,4 +1,4 @@
-"""Chapter 5's steps from two copies to `MasterWeights`. Usage: python steps.py 1|2|3|4"""
+"""Chapter 5's steps from two copies to `MasterWeights`. Usage: python steps.py 1|2|3|4|5"""
 
 import sys
 
@@ -53,6 +53,17 @@ class Hooked(AddsInFp32):
         super().__init__(model, dtype)
         for weight in model.parameters():
             weight.register_post_accumulate_grad_hook(self.move_gradient)
+
+
+class Selective(AddsInFp32):
+    def __init__(self, model, dtype):
+        self.master_of = {}
+        for weight in model.parameters():
+            if weight.requires_grad:
+                self.master_of[weight] = nn.Parameter(weight.data.clone())
+                weight.register_post_accumulate_grad_hook(self.move_gradient)
+            if weight.is_floating_point():
+                weight.data = weight.data.to(dtype)
 
 
 def fp16_weights_after(kind, optimizer_for, gradients, steps):
@@ -122,6 +133,18 @@ def convert_other_models(kind):
         print("a weight and a frozen bias: RuntimeError")
 
 
+def use_the_model(kind):
+    """Clip and clear as a loop without masters does, and see what the optimizer would get."""
+    model = nn.ParameterList([torch.zeros(())])
+    [master] = kind(model, torch.bfloat16).parameters()
+    (5 * model[0]).backward()
+    nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    print(f"a gradient of 5, after the model's parameters are clipped to 1: {master.grad:.0f}")
+    model.zero_grad()
+    (2 * model[0]).backward()
+    print(f"after model.zero_grad(), and a new gradient of 2: {master.grad:.0f}")
+
+
 if __name__ == "__main__":
     match sys.argv[1:]:
         case ["1"]:
@@ -134,6 +157,9 @@ if __name__ == "__main__":
             weigh_gradients(Hooked)
             convert_other_models(Hooked)
         case ["4"]:
-            convert_other_models(MasterWeights)
+            convert_other_models(Selective)
+            use_the_model(Selective)
+        case ["5"]:
+            use_the_model(MasterWeights)
         case _:
             sys.exit(__doc__)

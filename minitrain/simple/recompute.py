@@ -11,7 +11,8 @@ run stands in for the n-th of the first. The gradients do not change by a bit.
 Left out, and where the engine in minitrain/activations/ has it:
 - replaying autocast, and the random state of other devices than the CPU and CUDA: conditions.py
 - buffers that a second run would update twice, as a batch norm's: module_state.py
-- changes to a tensor in a list, or to one that is read but not saved, unnoticed here: guard.py
+- changes to a tensor that is read, but is not saved and not an argument, unnoticed here: guard.py
+- a generator of your own, and variables that change before the second run: snapshot.py
 - dropping the arguments of a `recompute` that is inside another: arguments.py
 - saving time, by stopping the second run early or keeping costly results: recompute.py, keep.py
 """
@@ -22,6 +23,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
+from torch.utils._pytree import tree_leaves
 
 
 def recompute(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -38,7 +40,8 @@ class Call:
 
     def __init__(self, fn: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> None:
         self.run = lambda: fn(*args, **kwargs)
-        self.inputs = [x for x in [*args, *kwargs.values()] if isinstance(x, Tensor)]
+        # `tree_leaves` looks inside tuples, lists and dicts, though not inside other objects.
+        self.inputs = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
         self.input_versions = [version(x) for x in self.inputs]
         self.random_state = get_random_state()
         self.dropped: list[str] = []  # a description of each tensor that the first run saved

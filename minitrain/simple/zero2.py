@@ -14,6 +14,8 @@ An all-reduce is a reduce-scatter followed by an all-gather, and ZeRO steps betw
 is just that. Stage 2 also reduce-scatters during backward, so that full gradients never pile up.
 
 Left out, and where the engine in minitrain/parallel/ has it:
+- a submodule's `zero_grad`, which leaves the shards' gradients as they are: sharded.py
+- an error for stock clipping, which never sees the whole gradient: guards/optimizers.py
 - a weight that gets no gradient: here it gets zeros, which weight decay acts on: unit.py
 - weights of several types, and fp32 sums of the half gradients that stage 1 keeps: unit.py
 - an error when ranks finish different units, or in different orders: lockstep.py
@@ -22,6 +24,7 @@ Left out, and where the engine in minitrain/parallel/ has it:
 """
 
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -56,6 +59,10 @@ class Zero2:
             if compute_dtype and weight.is_floating_point():
                 weight.data = weight.data.to(compute_dtype)
 
+        # The gradients move to the shards, so `model.zero_grad()` must clear those as well.
+        weights_and_shards = nn.ParameterList([*model.parameters(), *self.parameters()])
+        model.zero_grad = weights_and_shards.zero_grad  # type: ignore[method-assign]
+
     def parameters(self) -> Iterator[nn.Parameter]:
         """Yield the shards, for an optimizer that treats each element by itself."""
         return (shard for unit in self.units for shard in unit.shards)
@@ -75,11 +82,12 @@ class Zero2:
 class Unit:
     """Weights that travel together, and this rank's shard of each."""
 
-    def __init__(self, weights: list[nn.Parameter], stage: int) -> None:
+    def __init__(self, weights: list[Any], stage: int) -> None:
         self.weights, self.shards = weights, []
         for weight in weights:
             shape = [1] * (weight.dim() - 1) + [-1]  # flat, but weight decay often goes by `dim()`
             self.shards.append(nn.Parameter(cut(weight.data)[dist.get_rank()].view(shape).clone()))
+            weight.has_shards = True  # for `clip_grad_norm_` to tell it from a shard
             if stage == 2:
                 weight.register_post_accumulate_grad_hook(self.on_gradient)
 
@@ -131,6 +139,9 @@ def reduce_scatter(gradients: Sequence[Tensor], shards: Sequence[Tensor]) -> lis
 
 def clip_grad_norm_(shards: Iterable[Tensor], max_norm: float) -> Tensor:
     """Shrink the whole model's gradient to a norm of at most `max_norm`. Return its old norm."""
+    shards = list(shards)
+    if any(hasattr(shard, "has_shards") for shard in shards):
+        raise ValueError("the model's gradients move to the shards: clip `zero.parameters()`")
     gradients = [shard.grad for shard in shards if shard.grad is not None]
     # In float64, the sum hardly depends on how the elements are shared out among the ranks.
     zero = torch.zeros((), dtype=torch.float64)  # a rank may have no gradient at all

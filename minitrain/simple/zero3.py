@@ -8,7 +8,11 @@ Each unit in turn, in forward:   all-gather, compute, free
 
 Left out, and where the engine in minitrain/parallel/ has it:
 - None, not zeros, for an unused weight's gradient; freeing frozen units early: unit.py, schedule.py
-- errors for ranks out of step, results hidden in objects, and create_graph: lockstep.py, checks.py
+- results in dataclasses, which this page refuses: schedule.py
+- a reentrant checkpoint inside a unit, which it refuses too: guards/full_weight.py
+- a tensor that leaves a unit outside its result, say in an attribute: guards/full_weight.py
+- an error for stock clipping, which sees one rank's shards. Use zero2's: guards/optimizers.py
+- errors for ranks out of step, and for create_graph: lockstep.py, checks.py
 - weights that must not be half, loading weights, and gathering ahead: sharded.py, overlap.py
 """
 
@@ -19,9 +23,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_map, tree_map_only
 
 Place = tuple[nn.Module, str]  # a module and an attribute. A tied weight has several places.
+HOLDS_NO_TENSOR = (type(None), int, float, complex, str, torch.dtype, torch.device, torch.Size)
 
 
 class Zero3(nn.Module):
@@ -61,6 +66,7 @@ class Unit:
     def __init__(self, places: dict[Tensor, list[Place]], dtype: torch.dtype | None) -> None:
         self.places, self.shards = places, list(places)
         self.in_backward = False  # whether backward has gathered the weights, and still needs them
+        self.backward_id = -1  # autograd's number for the backward that gathered them
         self.full = [weight.new_empty(weight.shape, dtype=dtype) for weight in self.shards]
         for weight in self.shards:
             shape = [1] * (weight.dim() - 1) + [-1]  # flat, but weight decay often goes by `dim()`
@@ -74,11 +80,20 @@ class Unit:
         weights = AllGather.apply(self, *self.shards)
         self.install(weights)
         try:
-            return tree_map_only(Tensor, partial(self.watch, weights), forward(*args, **kwargs))
+            result = forward(*args, **kwargs)
+            return tree_map(partial(self.watch, weights), result)  # enters tuples, lists and dicts
         finally:
             self.free()
 
-    def watch(self, weights: Sequence[Tensor], output: Tensor) -> Tensor:
+    def watch(self, weights: Sequence[Tensor], output: Any) -> Any:
+        """Have backward gather the weights when it reaches this part of the unit's result."""
+        if not isinstance(output, Tensor):
+            if torch.is_grad_enabled() and not isinstance(output, HOLDS_NO_TENSOR):
+                raise TypeError(
+                    f"a unit's result has a {type(output).__name__}, in which Zero3 cannot find "
+                    "the tensors: return them in a tuple, a named tuple, a list or a dict"
+                )
+            return output
         output = output.clone()  # a view could be one of a weight, or lose its hook to a `+=`
         if output.requires_grad:
             output.register_hook(lambda _: self.before_backward(weights))
@@ -87,6 +102,7 @@ class Unit:
     def before_backward(self, weights: Sequence[Tensor]) -> None:
         if not self.in_backward:
             self.in_backward = True
+            self.backward_id = torch._C._current_graph_task_id()
             self.gather()
             self.install(weights)  # for a recomputation to find
             # A frozen unit never gets to `AllGather.backward`, so free it when backward ends.
@@ -125,6 +141,12 @@ class AllGather(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         ctx.unit.free()
+        # A reentrant checkpoint starts a backward of its own, which frees the weights too early.
+        if ctx.unit.backward_id != torch._C._current_graph_task_id():
+            raise RuntimeError(
+                "backward reached a unit's weights, but not through its result: return all that "
+                "the loss needs, and give a checkpoint inside a unit use_reentrant=False"
+            )
         return None, *reduce_scatter(gradients, ctx.unit.shards)
 
 

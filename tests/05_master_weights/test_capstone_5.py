@@ -70,12 +70,13 @@ class TestMastersCopies(Stage):
 
 
 class TestMastersGradients(Stage):
-    def test_backward_leaves_the_gradient_on_the_master_alone(self):
+    def test_backward_gives_the_master_the_gradient_and_keeps_no_other(self):
         model = Scale()
         [master] = page.MasterWeights(model, torch.float16).parameters()
         model(torch.arange(4.0)).backward()
         assert_same_bits(master.grad, torch.arange(4.0), what="the master's gradient")
-        assert model.weight.grad is None, "the weight's own gradient"
+        if model.weight.grad is not None:
+            assert model.weight.grad is master.grad, "the weight's gradient, and the master's"
 
     def test_micro_batches_add_up_in_fp32(self):
         model = Scale()

@@ -18,8 +18,15 @@ LESSONS = {  # private names of torch that are the very thing that a file teache
         for name in ("add_", "addcdiv_", "addcmul_", "div_", "lerp_", "mul_", "norm", "sqrt")
     },
     # A page can import nothing of ours.
-    "simple/recompute.py": {"_version"},
-    "simple/zero3.py": {"_execution_engine", "_parameters", "_pytree"},
+    "simple/data_parallel.py": {"_execution_engine", "_pytree"},
+    "simple/recompute.py": {"_pytree", "_version"},
+    "simple/zero3.py": {
+        "_C",
+        "_current_graph_task_id",
+        "_execution_engine",
+        "_parameters",
+        "_pytree",
+    },
 }
 
 
@@ -34,7 +41,7 @@ def test_a_page_stands_alone_has_its_length_listed_and_says_what_it_leaves_out(p
     assert f"(minitrain/simple/{page.name}) | {lines} |" in (ROOT / "README.md").read_text("utf-8")
     left_out = ast.get_docstring(ast.parse(source)).split("\n\n")[-1]
     if folder := re.match(r"Left out(?::|, and where the engine in (\S+) has it)", left_out)[1]:
-        files = re.findall(r"\w+\.py", left_out)
+        files = re.findall(r"[\w/]+\.py", left_out)
         assert files and [name for name in files if not (ROOT / folder / name).is_file()] == []
 
 
