@@ -80,7 +80,7 @@ class DataParallel(nn.Module):
 
     def on_gradient(self, parameter: Tensor, _weight: Tensor) -> None:
         """Backward calls this as each gradient is finished."""
-        if not self.syncing:
+        if not self.syncing or parameter.grad is None:  # a `Function` may return None for it
             return
         if parameter in self.sent:  # the mean that comes back would overwrite the new term
             raise RuntimeError(

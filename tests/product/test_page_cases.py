@@ -215,11 +215,22 @@ def test_zero3_takes_a_reentrant_checkpoint_around_a_unit_and_refuses_one_inside
     assert on_ranks(2, check) == [18, 18]
 
 
+class Stop(torch.autograd.Function):
+    """Backward reaches its input, but with None for a gradient."""
+
+    forward = staticmethod(lambda _, x: x.clone())
+    backward = staticmethod(lambda *_: None)
+
+
 def test_data_parallel_refuses_a_parameter_without_a_gradient_before_any_step(on_ranks):
     def check():
         model = DataParallel(Weights(used=1.0, unused=1.0))
         with pytest.raises(RuntimeError, match="without a gradient: freeze it"):
             model(lambda w: {"loss": 2 * w.used, "count": 1})["loss"].backward()
+
+        model = DataParallel(Weights(used=1.0, unused=1.0))
+        with pytest.raises(RuntimeError, match="without a gradient: freeze it"):
+            model(lambda w: w.used + Stop.apply(w.unused)).backward()
 
         # No hook can be put on a result in an object, so there the next forward refuses.
         model = DataParallel(Weights(used=1.0, unused=1.0))
@@ -284,10 +295,6 @@ def test_a_gradient_that_arrives_in_fp32_is_rounded_as_for_a_plain_half_model():
 
 
 def test_a_function_may_give_a_half_weight_no_gradient():
-    class Stop(torch.autograd.Function):
-        forward = staticmethod(lambda _, x: x.clone())
-        backward = staticmethod(lambda *_: None)
-
     model = Weights(a=1.0, b=1.0)
     masters = MasterWeights(model, torch.float16)
     (Stop.apply(model.a) + model.b).backward()
