@@ -1,5 +1,6 @@
 """Modules that are less tidy than Llama's: the page gets them right, or says what to change."""
 
+import weakref
 from functools import partial
 
 import pytest
@@ -97,6 +98,10 @@ def after_a_frozen_region(m, x, _):
 REFUSED = {
     "a norm on each head": (lambda m, x, _: m.down(on_each_head(m.norm, m.up(x))), "norm.weight"),
     "a bare weight": (lambda m, x, _: m.down(m.up(x) * m.norm.weight.sum()), "norm.weight"),
+    "a bare weight on the left": (
+        lambda m, x, _: m.down(m.norm.weight.sum() * m.up(x)),
+        "norm.weight",
+    ),
     "a second input": (lambda m, x, other: m.down(m.up(x) * other.sum()), "a tensor from outside"),
     "no call of the column": (
         lambda m, x, _: m.down(F.linear(x, m.up.weight)),
@@ -134,6 +139,17 @@ def test_a_look_at_a_column_does_not_change_the_next_call(on_ranks):
         return torch.autograd.grad(module(x, None).sum(), x)
 
     assert_same_in_float64(*(on_ranks(2, gradient_of_the_input, split) for split in (True, False)))
+
+
+def test_the_input_is_not_kept_after_the_call(on_ranks):
+    def is_freed():
+        module, x = Module(gated), inputs().detach()
+        memory = weakref.ref(x.untyped_storage())
+        module(x, None)
+        del x
+        return memory() is None
+
+    assert on_ranks(2, is_freed) == [True, True]
 
 
 def test_the_embedding_and_attention_with_dropout_take_keywords(on_ranks):
