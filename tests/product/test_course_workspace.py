@@ -138,6 +138,7 @@ def test_no_line_of_an_answer_is_in_the_text_the_notebooks_or_the_tests(enter, c
         texts[name] = "".join("".join(cell["source"]) for cell in json.loads(texts[name])["cells"])
 
     lines = {line.strip() for task in TASKS for line in read(ROOT / task.file).splitlines()}
+    lines = {line for line in lines if not re.match(r"from \S+ import ", line)}  # no answer
     answers = [line for line in lines if len(line) > 40 and line not in code]
     assert len(answers) > 200
     assert [(name, line) for name, text in texts.items() for line in answers if line in text] == []
