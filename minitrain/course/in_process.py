@@ -4,6 +4,7 @@ pytest runs them, with the plugin tests/in_process.py. Afterwards the process is
 """
 
 import ctypes
+import inspect
 import io
 import os
 import pdb
@@ -149,7 +150,7 @@ class _Listener:
         def stop_here(*_: Any, **__: Any) -> None:
             self._time_limit = self._deadline = float("inf")
             sys.stdout, sys.stderr = streams
-            pdb.Pdb(skip=["minitrain.ranks.*"]).set_trace(sys._getframe(1))
+            pdb.Pdb(skip=["minitrain.ranks.*"]).set_trace(inspect.stack(0)[1].frame)
 
         watchdog = threading.Thread(target=self._keep_limits, args=(threading.get_ident(), is_over))
         sys.breakpointhook = stop_here if os.environ.get("PYTHONBREAKPOINT") != "0" else hook

@@ -52,6 +52,12 @@ class SimulatedGroup(dist.ProcessGroup):
     def getBackendName(self) -> str:
         return "simulated"
 
+    def setGroupName(self, name: str) -> None:
+        self._name = name
+
+    def getGroupName(self) -> str:
+        return self._name
+
     def announce(self) -> None:
         """Real ranks meet when they make a group, and know it by how many they have made before."""
         self._start("new_group", f"of ranks {self._members}", [], [], _nothing)

@@ -1,5 +1,6 @@
 """Finding the reader's own lines among the many frames of a stack."""
 
+import inspect
 import linecache
 import os
 import re
@@ -58,7 +59,7 @@ def _owner_of(file: str) -> int:
 def current_line() -> Line:
     """Return the innermost line of the reader's that is running."""
     lines = []
-    for frame, number in walk_stack(sys._getframe()):
+    for frame, number in walk_stack(inspect.currentframe()):
         lines.append(Line.at(frame, number))
         if lines[-1].owner == READER:
             break

@@ -1,10 +1,12 @@
 """What simulated ranks have said to each other, as a table."""
 
+import re
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from html import escape
 from itertools import islice, zip_longest
+from textwrap import wrap
 
 from torch import Tensor
 
@@ -12,6 +14,8 @@ from minitrain.ranks.lines import Line
 
 TINY = 16  # elements: up to so many are shown as values
 KEPT, SHOWN = 1000, 40  # rows
+WIDEST = 36  # characters of a column in a terminal
+INDENT = " " * len("gives ")
 
 
 @dataclass
@@ -56,7 +60,7 @@ class Trace:
         return Trace(self.world_size, list(self.rows)[rows])
 
     def __repr__(self) -> str:
-        table = self._table()
+        table = [[_wrapped(cell) for cell in row] for row in self._table()]
         widths = [
             max(len(x) for cell in column for x in cell) for column in zip(*table, strict=True)
         ]
@@ -92,9 +96,25 @@ class Trace:
         return f"{start}{more} more rows: see trace[{SHOWN}:]" if more > 0 else ""
 
 
+def _wrapped(lines: list[str]) -> list[str]:
+    """Break a long line between two tensors if that will do, and otherwise between two numbers."""
+    wrapped: list[str] = []
+    for line in lines:
+        first, *tensors = re.split(r" (?=\[)", line)
+        wrapped.append(first)
+        for tensor in tensors:
+            if len(wrapped[-1]) + len(tensor) < WIDEST or len(wrapped[-1]) <= len(INDENT):
+                wrapped[-1] += f" {tensor}"
+            else:
+                wrapped.append(INDENT + tensor)
+    return [
+        x for line in wrapped for x in wrap(line, WIDEST, subsequent_indent=f"{INDENT} ") or [""]
+    ]
+
+
 def _html(lines: list[str], is_heading: bool) -> str:
     tag = "th" if is_heading else "td"
-    style = "text-align: left; vertical-align: top; white-space: pre; font-family: monospace"
+    style = "text-align: left; vertical-align: top; white-space: pre-wrap; font-family: monospace"
     return f'<{tag} style="{style}">{"<br>".join(map(escape, lines))}</{tag}>'
 
 

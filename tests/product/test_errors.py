@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from minitrain import commands
-from minitrain.parallel import launch
+from minitrain.ranks import launch
 from minitrain.trainer import fit, job
 
 
