@@ -6,11 +6,13 @@ import textwrap
 from pathlib import Path
 
 import cog
+import nbformat
 from hours import hours
 from pythons import run_python  # the tests' way, which imports torch once for all the scripts
 
 from minitrain.course.catalogue import load_tasks
 from minitrain.course.cutting import find_definition, first_line
+from notebooks import printed_by
 
 ROOT = Path(__file__).parents[1]
 
@@ -38,6 +40,14 @@ def step(previous: str, chapter: str) -> None:
 def output(path: str, *arguments: str) -> None:
     """Paste what a script prints. It must print the same on every machine."""
     _fence("text", run_python(ROOT / path, *arguments).stdout.rstrip())
+
+
+def printed(path: str, name: str) -> None:
+    """Paste the saved output of the notebook's cell that has `name="..."`."""
+    cells = nbformat.read((ROOT / path).with_suffix(".ipynb"), as_version=4).cells
+    if not (found := [cell for cell in cells if cell.metadata.get("name") == name]):
+        cog.error(f"no cell is named {name}: has `make notebooks` run?")
+    _fence("text", "\n".join(line.rstrip() for line in printed_by(found[0]).splitlines()))
 
 
 def tasks(chapter: str) -> None:

@@ -3,6 +3,7 @@
 from minitrain.activations.recompute import Recompute, recompute
 from minitrain.chunked_loss import chunked_cross_entropy
 from minitrain.course.checking import check
+from minitrain.course.your_turn import your_turn
 from minitrain.errors import RankError
 from minitrain.llama import Llama, LlamaConfig
 from minitrain.lora import LoRA, add_lora, merge_lora
@@ -62,4 +63,5 @@ __all__ = [
     "record_timeline",
     "simulate",
     "step_in_backward",
+    "your_turn",
 ]

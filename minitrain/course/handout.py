@@ -27,6 +27,7 @@ WITHHELD_CELL = (
     "# This cell would give a task away, and is withheld. The outputs below are the book's.\n"
     "# Cells that need what it defines can be read, but not run again."
 )
+WITHHELD_ANSWER = "\n\n*The answer would give a task away, and is withheld.*"
 
 
 def reading_for(clone: Path, tasks: Sequence[Task], code: Tree) -> Tree:
@@ -123,5 +124,6 @@ def _notebook(path: str, tree: Tree) -> bytes:
         if "solution" in cell["metadata"].get("tags", []):
             cell["source"] = WITHHELD_CELL
         elif cell["cell_type"] == "markdown":
-            cell["source"] = _without_dead_links("".join(cell["source"]), path, tree)
+            text = ANSWER.sub(WITHHELD_ANSWER, "".join(cell["source"]))
+            cell["source"] = _without_dead_links(text, path, tree).lstrip()
     return json.dumps(notebook, indent=1).encode()

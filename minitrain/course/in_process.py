@@ -26,6 +26,7 @@ import psutil
 import torch
 
 from minitrain.course.catalogue import Task
+from minitrain.course.your_turn import NOT_WRITTEN, is_blank
 from minitrain.errors import RankError
 from minitrain.ranks.lines import READER, lines_of, listed
 from minitrain.ranks.trace import Trace
@@ -140,6 +141,8 @@ class _Listener:
         detail = f"Test: {claim}\n" + (f"Case: {case}\n" if case else "") + message + where
         if isinstance(inner, NotWritten):
             detail, prints, trace = str(inner), "", None
+        elif is_blank(inner):
+            detail, prints, trace = NOT_WRITTEN + where, "", None
         self.failures.append(Failure(self._stages[self._current].title, detail, prints, trace))
 
     @contextmanager

@@ -1,11 +1,12 @@
 """One fixed scale is harmless in range, a rescue below it, and fatal above it."""
 
 import torch
+from cells import definitions
 from hypothesis import given
 from hypothesis import strategies as st
-from support import Awkward, assert_same_bits, chapter_script, quirks
+from support import Awkward, assert_same_bits, quirks
 
-steps = chapter_script("04_loss_scaling", "steps")
+steps = definitions("04_loss_scaling", "static_step")
 
 
 @given(quirks, st.integers(1, 30))

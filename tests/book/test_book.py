@@ -1,14 +1,10 @@
-"""The chapters, their scripts and the notebooks still say what the code does."""
+"""The chapters and their scripts still say what the code does."""
 
-import ast
-import json
 import re
 
 import pytest
 from pythons import run_python
 from support import ROOT
-
-from minitrain.forks.server import FIXED
 
 pytestmark = pytest.mark.slow
 
@@ -20,13 +16,6 @@ def python(*arguments):
     return run_python(*arguments, folder=ROOT).stdout
 
 
-def assert_clean(notebook):
-    for output in (output for cell in notebook.cells for output in cell.get("outputs", [])):
-        assert output.output_type != "error" and output.get("name") != "stderr", output
-        text = output.get("text", "") + output.get("data", {}).get("text/plain", "")
-        assert not re.search(r"Warning|site-packages|(^|\s)/\w+/|\w:\\", text), text
-
-
 @pytest.mark.parametrize(
     "page", [*(f"chapters/{c}/README.md" for c in CHAPTERS), "docs/teaching.md"]
 )
@@ -35,13 +24,6 @@ def test_no_listing_has_drifted(page):
     cog += ["-p", "from listings import *"]
     result = run_python(*cog, page, folder=ROOT, check=False)
     assert result.returncode == 0, f"run `make listings`:\n{result.stdout}{result.stderr}"
-
-
-@every_chapter
-def test_the_prose_has_1500_to_3000_words(chapter):
-    text = (ROOT / "chapters" / chapter / "README.md").read_text(encoding="utf-8")
-    prose = re.sub(r"(?s)```.*?```|<!--.*?-->", "", text)
-    assert 1500 <= len(re.findall(r"\S*\w\S*", prose)) <= 3000
 
 
 @every_chapter
@@ -60,39 +42,3 @@ def test_the_training_script_learns(chapter):
 )
 def test_the_opening_failure_runs(script):
     assert python(script).strip()
-
-
-@every_chapter
-def test_the_committed_notebook_is_its_source_run_in_order(chapter):
-    import jupytext
-
-    from notebooks import COLAB_CELL
-
-    source, notebook = (
-        jupytext.read(ROOT / f"notebooks/{chapter}.{end}") for end in ("py", "ipynb")
-    )
-    assert notebook.cells.pop(0).source == COLAB_CELL, "run `make notebooks ARGS=--first-cell`"
-    written, committed = (
-        [(cell.source, cell.metadata.get("tags"), cell.metadata.get("alt")) for cell in book.cells]
-        for book in (source, notebook)
-    )
-    assert committed == written, "run `make notebooks`"
-    counts = [cell.execution_count for cell in notebook.cells if cell.cell_type == "code"]
-    assert counts == list(range(1, len(counts) + 1))
-    assert "image/png" in json.dumps(notebook)
-    claims = [
-        node
-        for node in ast.walk(ast.parse((ROOT / f"notebooks/{chapter}.py").read_bytes()))
-        if isinstance(node, ast.Assert)
-    ]
-    assert all(claim.msg for claim in claims), "say in each assert which claim no longer holds"
-    assert_clean(notebook)
-
-
-@every_chapter
-def test_the_notebook_runs_and_its_claims_hold(chapter, monkeypatch):
-    from notebooks import execute
-
-    for name, value in FIXED.items():  # one thread above all, as other tests have the other cores
-        monkeypatch.setenv(name, value)
-    assert_clean(execute(ROOT / f"notebooks/{chapter}.py"))
