@@ -5,7 +5,9 @@ into a file that has no name. The ranks find each other in a private folder, so 
 """
 
 import codecs
+import io
 import linecache
+import marshal
 import os
 import pickle
 import sys
@@ -13,6 +15,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from types import CodeType
 from typing import Any, BinaryIO, Self, TypeVar
 
 import cloudpickle
@@ -89,8 +92,8 @@ class Ranks:
         """Run `fn(*args)` on every rank, and return the results in rank order."""
         if self.closed:
             raise RuntimeError("these ranks are closed: start new ones")
-        # Unlike pickle, cloudpickle can send closures and lambdas.
-        job = Job(cloudpickle.dumps((fn, args)), _cells())
+        _Pickler(call := io.BytesIO()).dump((fn, args))
+        job = Job(call.getvalue(), _cells())
         try:
             for inbox in self._inboxes:
                 _send(job, inbox)
@@ -167,6 +170,16 @@ class Ranks:
             return f"still running{listed(lines_in(boxes.stack.read()))}"
         result = results[rank] if rank in results else pickle.loads(boxes.result.map())
         return f"gave up{listed(result.lines)}" if isinstance(result, Failure) else "finished"
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Unlike pickle, cloudpickle can send closures, lambdas and the functions of a notebook."""
+
+    def reducer_override(self, thing: object) -> Any:
+        # cloudpickle would drop the name of the code's file, by which a traceback finds its lines.
+        if isinstance(thing, CodeType):
+            return marshal.loads, (marshal.dumps(thing),)
+        return super().reducer_override(thing)
 
 
 class _Relay:

@@ -49,7 +49,7 @@ def _owner_of(file: str) -> int:
     path = Path(file)
     if path.is_relative_to(PACKAGE):
         return {"simple": READER, "ranks": PLUMBING}.get(path.parent.name, LIBRARY)
-    if path.is_relative_to(Path(torch.__file__).parent) or file.startswith("<frozen"):
+    if path.is_relative_to(Path(torch.__file__).parent) or file.startswith(("<frozen", "<string>")):
         return PLUMBING
     if path.is_relative_to(sysconfig.get_path("purelib")):
         return LIBRARY
