@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from minitrain.course.catalogue import Task, find_clone, listed_tasks
 from minitrain.course.in_process import Failure, run_stages
-from minitrain.course.stages import ladder
+from minitrain.course.stages import checklist
 from minitrain.errors import UserError
 from minitrain.extras import require
 from minitrain.terminal import say
@@ -126,7 +126,7 @@ def _checked(
     report = Report(
         score, sum(stage.points for stage in stages), titles, next(iter(failures), None)
     )
-    say(f"{ladder(stages, passed)}\n\n{report.score:g} of {report.max_score:g} points.")
+    say(f"{checklist(stages, passed)}\n\n{report.score:g} of {report.max_score:g} points.")
     if report.failure:
         _show(report.failure)
     return report

@@ -10,7 +10,7 @@ from minitrain.course.catalogue import Task, named
 from minitrain.course.hunt import NO_SYMPTOM
 from minitrain.course.processes import in_parallel
 from minitrain.course.runner import Outcome, Settings, run_task
-from minitrain.course.stages import earned, ladder, report
+from minitrain.course.stages import checklist, earned, report
 from minitrain.course.workspace import Workspace
 from minitrain.terminal import say
 
@@ -40,7 +40,7 @@ def check(which: str | None, settings: Settings) -> bool:
             pair for pair in unfinished if pair[1].status in ("failed", "stopped", "unfinished")
         ]
         task, outcome = (tried or unfinished)[0]
-        text = _capstone_ladder(workspace, task) + report(task, outcome)
+        text = _capstone_checklist(workspace, task) + report(task, outcome)
         say(f"\n{task.label}: {task.title}\n{textwrap.indent(text, '  ')}")
         say(f"\nFor a hint:      minitrain course hint {'' if workspace.clues else task.name}")
         if task.is_capstone:
@@ -63,13 +63,13 @@ def _check_hunt(workspace: Workspace, outcomes: Iterator[Outcome]) -> bool:
     return False
 
 
-def _capstone_ladder(workspace: Workspace, task: Task) -> str:
+def _capstone_checklist(workspace: Workspace, task: Task) -> str:
     """A capstone's stages are tasks of their own, so their states come from the latest checks."""
     if not task.is_capstone:
         return ""
     stages = [each for each in workspace.tasks if each.tests == task.tests]
     passed = workspace.recall("passed")
-    return ladder(stages, [bool(passed.get(stage.name)) for stage in stages]) + "\n\n"
+    return checklist(stages, [bool(passed.get(stage.name)) for stage in stages]) + "\n\n"
 
 
 def _outcome(workspace: Workspace, task: Task, settings: Settings) -> Outcome:

@@ -12,18 +12,18 @@ def earned(task: Task, outcome: Outcome) -> float:
     return sum(stage.points for stage in task.stages[: outcome.stages_passed])
 
 
-def ladder(rungs: Sequence[Stage | Task], passed: Sequence[bool]) -> str:
+def checklist(stages: Sequence[Stage | Task], passed: Sequence[bool]) -> str:
     """Draw a line for each stage, and point at the first that has not passed."""
-    next_rung = next((index for index, done in enumerate(passed) if not done), None)
+    upcoming = next((index for index, done in enumerate(passed) if not done), None)
     return "\n".join(
-        f"[{'x' if done else ' '}] {rung.title} ({rung.points:g}){'  <- next' * (i == next_rung)}"
-        for i, (rung, done) in enumerate(zip(rungs, passed, strict=True))
+        f"[{'x' if done else ' '}] {stage.title} ({stage.points:g}){'  <- next' * (i == upcoming)}"
+        for i, (stage, done) in enumerate(zip(stages, passed, strict=True))
     )
 
 
 def report(task: Task, outcome: Outcome) -> str:
-    """Say how far up its stages a task got, and what stopped it."""
+    """Say how far through its stages a task got, and what stopped it."""
     if outcome.passed or not task.stages:
         return outcome.detail or outcome.status
     passed = [index < outcome.stages_passed for index in range(len(task.stages))]
-    return f"{ladder(task.stages, passed)}\n\n{outcome.detail}"
+    return f"{checklist(task.stages, passed)}\n\n{outcome.detail}"

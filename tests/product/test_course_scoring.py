@@ -55,8 +55,8 @@ def test_a_workspace_of_each_format_is_checked_as_it_was_set(
     Path(FILE).write_text(NO_FLOOR)
     out = minitrain("course check update").out
     assert f"for {points} of 4 points" in out
-    ladder = "[x] Growing (1)\n  [ ] The floor and the ceiling (1)  <- next\n  [ ] Two"
-    assert (ladder in out) == (format == 2)
+    checklist = "[x] Growing (1)\n  [ ] The floor and the ceiling (1)  <- next\n  [ ] Two"
+    assert (checklist in out) == (format == 2)
     assert "Hint 1 of 3" in minitrain("course hint update").out
 
 

@@ -2,6 +2,7 @@
 
 import _thread
 import random
+import re
 import signal
 import sys
 import threading
@@ -14,7 +15,8 @@ import torch.distributed as dist
 from capstones import Stack, sgd, train
 from hypothesis import given
 from hypothesis import strategies as st
-from support import assert_same_bits, dtypes, seeds
+from pythons import run_python
+from support import ROOT, assert_same_bits, dtypes, seeds
 from torch.nn.parallel import DistributedDataParallel
 
 import minitrain as mt
@@ -225,3 +227,10 @@ def test_a_long_trace_of_large_tensors_stays_short():
     assert "gives 2,000 x float32" in str(trace)
     assert str(trace).endswith("5 more rows: see trace[40:]")
     assert "45. all_reduce" in str(trace[40:])
+
+
+def test_the_manuals_example_prints_what_the_manual_shows(tmp_path):
+    manual = (ROOT / "docs/debugging.md").read_text(encoding="utf-8")
+    code, shown = re.findall(r"(?s)```\w+\n(.*?)```", manual)[:2]
+    (tmp_path / "job.py").write_text(code)
+    assert run_python(tmp_path / "job.py").stdout == shown
