@@ -1,19 +1,20 @@
-"""The chapter's naive versions are right, or wrong, exactly as it says."""
+"""The notebook's first attempts are right, or wrong, exactly as it says."""
 
 import copy
 
 import pytest
 import torch
+from cells import definitions
 from hypothesis import given
 from hypothesis import strategies as st
-from support import assert_same_in_float64, gradients, naive_version, random_batch
+from support import assert_same_in_float64, gradients, random_batch
 
 import minitrain as mt
 from minitrain.data import IGNORE
 from minitrain.loss import accumulate_gradients
 from minitrain.model import causal_attention
 
-naive = naive_version("01_transformer")
+naive = definitions("01_transformer", "attention_with_a_loop", "textbook_adamw", "mean_of_means")
 
 
 @given(st.integers(1, 9), st.integers(1, 9))
