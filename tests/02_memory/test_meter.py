@@ -5,6 +5,7 @@ import warnings
 import pytest
 import torch
 import torch.distributed as dist
+from cells import definitions
 from hypothesis import given
 from hypothesis import strategies as st
 from references import stock_fully_shard
@@ -13,7 +14,6 @@ from support import (
     assert_same_bits,
     gpt_configs,
     gradients,
-    naive_version,
     profiler_peak,
     quirks,
     random_batch,
@@ -182,7 +182,7 @@ def test_the_chapters_naive_meter_counts_views_and_forgets_frees():
         torch.ones(100).t().add_(1)
         torch.ones(100)
 
-    with naive_version("02_memory").AddUpResults() as naive:
+    with definitions("02_memory", "AddUpResults").AddUpResults() as naive:
         work()
     assert (naive.total, meter_peak(work)) == (1600, 400)
 
