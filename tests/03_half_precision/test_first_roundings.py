@@ -1,14 +1,15 @@
-"""The chapter's naive versions go wrong exactly as it says."""
+"""The notebook's first attempts go wrong exactly as it says."""
 
 import numpy as np
 import pytest
 import torch
-from support import assert_same_bits, naive_version
+from cells import definitions
+from support import assert_same_bits
 
 import minitrain as mt
 from minitrain.precision.formats import BF16, round_to
 
-naive = naive_version("03_half_precision")
+naive = definitions("03_half_precision", "chop_to_bf16", "dot", "CastLinears")
 
 
 def test_chopping_always_errs_towards_zero_and_rounding_does_not():
