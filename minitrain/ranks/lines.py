@@ -9,7 +9,7 @@ import sysconfig
 from collections.abc import Iterable, Sequence
 from functools import cache
 from pathlib import Path
-from traceback import walk_stack, walk_tb
+from traceback import walk_tb
 from types import FrameType, TracebackType
 from typing import NamedTuple
 
@@ -28,9 +28,7 @@ class Line(NamedTuple):
 
     @classmethod
     def at(cls, frame: FrameType, number: int) -> "Line":
-        """A module that pytest hides from tracebacks, as `check` has its tests, is a library."""
-        file, is_hidden = frame.f_code.co_filename, frame.f_globals.get("__tracebackhide__")
-        return cls(file, number, LIBRARY if is_hidden else _owner_of(file))
+        return cls(frame.f_code.co_filename, number, _owner_of_frame(frame))
 
     @property
     def place(self) -> str:
@@ -42,6 +40,12 @@ class Line(NamedTuple):
     def __str__(self) -> str:
         code = linecache.getline(self.file, self.number).strip()
         return f"{self.place}: {code}" if code else self.place
+
+
+def _owner_of_frame(frame: FrameType) -> int:
+    """A module that pytest hides from tracebacks, as `check` has its tests, is a library."""
+    is_hidden = frame.f_globals.get("__tracebackhide__")
+    return LIBRARY if is_hidden else _owner_of(frame.f_code.co_filename)
 
 
 @cache
@@ -58,12 +62,14 @@ def _owner_of(file: str) -> int:
 
 def current_line() -> Line:
     """Return the innermost line of the reader's that is running."""
-    lines = []
-    for frame, number in walk_stack(inspect.currentframe()):
-        lines.append(Line.at(frame, number))
-        if lines[-1].owner == READER:
-            break
-    return min(lines, key=lambda line: line.owner)
+    frame = nearest = inspect.currentframe()
+    assert nearest
+    owner = PLUMBING
+    while frame and owner != READER:
+        if (candidate := _owner_of_frame(frame)) < owner:
+            nearest, owner = frame, candidate
+        frame = frame.f_back
+    return Line.at(nearest, nearest.f_lineno)
 
 
 def lines_of(error: BaseException) -> list[Line]:
