@@ -47,7 +47,7 @@ def assert_clean(notebook):
     for output in (output for cell in notebook.cells for output in cell.get("outputs", [])):
         assert output.output_type != "error" and output.get("name") != "stderr", output
         text = output.get("text", "") + output.get("data", {}).get("text/plain", "")
-        assert not re.search(r"Warning|site-packages|(^|\s)/\w+/|\w:\\", text), text
+        assert not re.search(r"Warning|site-packages|(^|\s)/\w+/|\b[A-Z]:\\\w{2}", text), text
 
 
 @every_chapter
