@@ -6,11 +6,11 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-sys.path.insert(0, str(ROOT / "book"))  # for our own two extensions
+sys.path.insert(0, str(ROOT / "book"))  # for our own extensions
 
 project = html_title = "minitrain"
 extensions = ["myst_nb", "sphinx.ext.autodoc", "sphinx.ext.linkcode", "sphinx_copybutton"]
-extensions += ["sliders", "sources"]
+extensions += ["search", "sliders", "sources"]
 root_doc = "README"
 include_patterns = [
     "README.md",
@@ -55,17 +55,10 @@ def add_contents(app, page, source):
         source[0] += "\n".join(["", "```{toctree}", *options, *pages, "```", ""])
 
 
-def add_the_fields_terms(app, page, source):
-    """Make a search for "FSDP" lead first to the chapter that the glossary names for it."""
-    glossary = (ROOT / "docs/glossary.md").read_text(encoding="utf-8")
-    rows = [row.split("|") for row in glossary.splitlines() if f"(../{page}.md) |" in row]
-    terms = {term.strip() for row in rows for term in re.split("[,;()]", row[2])} - {
-        "",
-        "\N{EN DASH}",
-    }
-    if terms:
-        index = "\n\n".join(f"```{{index}} ! single: {term}\n```" for term in sorted(terms))
-        source[0] = source[0].replace("\n\n", f"\n\n{index}\n\n", 1)  # under the title
+def mark_examples_as_code(app, what, name, thing, options, lines):
+    """A docstring only indents its example, which reStructuredText takes for a quotation."""
+    text = re.sub(r"(?m)^(\S.*(?<!::))\n\n(?=    )", r"\1\n\n::\n\n", "\n".join(lines))
+    lines[:] = text.split("\n")
 
 
 def add_front_page(app, error):
@@ -75,5 +68,5 @@ def add_front_page(app, error):
 
 def setup(app):
     app.connect("source-read", add_contents)
-    app.connect("source-read", add_the_fields_terms)
+    app.connect("autodoc-process-docstring", mark_examples_as_code)
     app.connect("build-finished", add_front_page)
