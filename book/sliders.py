@@ -17,6 +17,7 @@ from minitrain.planner.question import Question
 from minitrain.precision.formats import BF16, FP16, from_bits, to_bits
 
 NUMBERS = [f"{digit}e{power}" for power in range(-9, 6) for digit in (1, 3)] + ["1.001", "65504"]
+WHOLE_BAR = 170e9  # bytes: a little more than the largest setting takes
 
 
 def bits(number):
@@ -36,19 +37,30 @@ def bits(number):
     return "".join(rows)
 
 
+def on_the_bar(size):
+    return f"{size / WHOLE_BAR:.2%}"
+
+
 def memory(precision, recompute, zero, devices):
     job = Question(model="llama-2-7b", devices=devices, batch_size=str(2 * devices)).job()
     held = peak_memory(job, Mix(precision, recompute, zero, micro_batch=1))
+    total, limit, card = sum(held.values()), job.usable_memory, job.hardware.memory
     bar, key = "", ""
     for kind, colour in COLOURS.items():
-        bar += f'<i style="width:{held[kind] / 2e9:.2f}%;background:{colour}"></i>'
+        bar += f'<i style="width:{on_the_bar(held[kind])};background:{colour}"></i>'
         key += f'<span><i style="background:{colour}"></i>{kind} {held[kind] / 1e9:.1f}</span> '
-    total = sum(held.values())
-    verdict = "fits" if total <= job.usable_memory else "does not fit"
-    sentence = (
-        f"<p><b>{total / 1e9:.1f} GB</b> per device, which {verdict} in an A100 of 80 GB.</p>"
+    bar += (
+        f'<i class="reserve" style="left:{on_the_bar(limit)};width:{on_the_bar(card - limit)}"></i>'
+        f'<small class="limit" style="left:{on_the_bar(limit)}">limit {limit / 1e9:.1f}</small>'
     )
-    return f'<div class="bar">{bar}</div><p>{key}</p>{sentence}'
+    key += f'<span><i class="reserve"></i>reserve {(card - limit) / 1e9:.1f}</span>'
+    verdict = "fits under" if total <= limit else "does not fit under"
+    sentences = (
+        f"<b>{total / 1e9:.1f} GB</b> per device, which {verdict} the limit of {limit / 1e9:.1f} "
+        f"GB. An A100 sold as 80 GB has {card / 1e9:.1f} GB. The planner keeps {job.reserve:.0%} "
+        "of that in reserve, for the driver and the allocator's gaps."
+    )
+    return f'<div class="bar">{bar}</div><p>{key}</p><p>{sentences}</p>'
 
 
 FIGURES = {  # a caption, what draws it, and for each slider its values and the one to start at
