@@ -6,8 +6,10 @@ from itertools import count
 from pathlib import Path
 
 import pytest
+import safetensors.torch
+from cells import definitions
 from product.saved_runs import PROMISE, cut_short, files_of, result, saved
-from support import assert_same_bits, naive_version
+from support import assert_same_bits
 
 from minitrain.trainer import checkpoint as checkpoints
 from minitrain.trainer.checkpoint import Checkpoint
@@ -155,8 +157,15 @@ def test_a_run_of_format_1_still_opens_and_resumes(minitrain):
     assert contents(saved("run")[-1])[1]["updates"] == numbers["updates"] + 1
 
 
-def test_the_first_attempt_leaves_a_broken_file_and_loads_a_damaged_one():
-    assert list(naive_version("11_fine_tuning").accidents()) == [
-        "after a flipped bit, 1.5 loads as -1.5",
-        "after a crash while saving, nothing loads",
-    ]
+def test_the_notebooks_first_attempt_loads_a_damaged_file_and_its_checksum_does_not():
+    cells = definitions("11_fine_tuning", "after_a_flipped_bit", "pack", "unpack")
+    plainly = safetensors.torch.save, safetensors.torch.load
+    assert cells.after_a_flipped_bit(*plainly) == "1.5 loads as -1.5"
+    assert cells.after_a_flipped_bit(cells.pack, cells.unpack).startswith("refused")
+
+
+def test_the_notebooks_first_attempt_leaves_a_broken_file_and_its_rename_does_not():
+    cells = definitions("11_fine_tuning", "after_saving", "write_plainly", "write_atomically")
+    assert cells.after_saving(cells.write_plainly, power_fails=True) == "nothing loads"
+    assert cells.after_saving(cells.write_atomically, power_fails=True) == "w is 1.5"
+    assert cells.after_saving(cells.write_atomically, power_fails=False) == "w is 2.5"
