@@ -1,15 +1,14 @@
 """Budget for 7 billion parameters and 140 billion tokens, on eight A100s at 2 per hour each."""
 
-from naive import envelope
-
 from minitrain.planner.estimate import cheapest, estimate, estimate_all
 from minitrain.planner.job import Mix
 from minitrain.planner.question import Question
 
 job = Question("llama-2-7b", tokens="140B", hardware="a100-80gb", devices=8, price=2).job()
 plain, best = estimate(job, Mix("bf16", "none", 0, 1)), cheapest(estimate_all(job))
+ideal_hours = 6 * job.model.parameters * job.tokens / (8 * 312e12) / 3600
 for name, (gigabytes, hours, cost) in {
-    "the envelope": envelope(job.model.parameters, job.tokens, 8, 312e12, 2),
+    "the envelope": (2 * job.model.parameters / 1e9, ideal_hours, ideal_hours * 8 * 2),
     "plain bf16": (plain.peak / 1e9, plain.hours, plain.cost),
     "the best that fits": (best.peak / 1e9, best.hours, best.cost),
 }.items():

@@ -1,4 +1,7 @@
-"""The planner beside published runs. With --fit, find its five constants again."""
+"""The planner beside published runs.
+
+With --fit, find its five constants again. With --plot FILE, also draw the error of each run.
+"""
 
 import math
 import statistics
@@ -8,8 +11,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+import matplotlib.pyplot as plt
+
 import minitrain as mt
 from minitrain.measure.hardware import HARDWARE
+from minitrain.measure.plots import use_book_style
 from minitrain.planner.architecture import gpt
 from minitrain.planner.computing import PASSES
 from minitrain.planner.estimate import estimate_best
@@ -116,6 +122,29 @@ def summary(runs):
     )
 
 
+def save_errors(path):
+    mosaic, others = list(mosaic_runs()), list(other_runs())
+    sizes = list(dict.fromkeys(run.name for run in mosaic))
+    rows = sizes + [run.name for run in others]
+
+    use_book_style()
+    figure, axes = plt.subplots(figsize=(7.5, 5.4))
+    axes.axvspan(-15, 15, color="0.92", label="within 15%")
+    axes.axvline(0, color="0.6", linewidth=0.8)
+    for label, runs, style in [
+        ("MosaicML, fitted to", [run for run in mosaic if run.name in FITTED_TO], "C3o"),
+        ("MosaicML, held out", [run for run in mosaic if run.name not in FITTED_TO], "C0o"),
+        ("other programs", [run for run in others if run.planned().fits], "C2s"),
+        ("called too large", [run for run in mosaic + others if not run.planned().fits], "C1x"),
+    ]:
+        errors, places = [100 * run.error() for run in runs], [rows.index(run.name) for run in runs]
+        axes.plot(errors, places, style, fillstyle="none", label=label)
+    axes.set_yticks(range(len(rows)), [f"MPT {name}" if name in sizes else name for name in rows])
+    axes.set(xlabel="error of the planned time (%)", ylim=(len(rows) - 0.3, -0.7))
+    axes.legend(loc="upper right")
+    figure.savefig(path)
+
+
 if __name__ == "__main__":
     known = [run for run in mosaic_runs() if run.name in FITTED_TO]
     if "--fit" in sys.argv:
@@ -124,3 +153,5 @@ if __name__ == "__main__":
         print(f"fitted to  {summary(known)}")
         print(f"held out   {summary([run for run in mosaic_runs() if run.name not in FITTED_TO])}")
         print(f"others     {summary(list(other_runs()))}")
+    if "--plot" in sys.argv:
+        save_errors(sys.argv[sys.argv.index("--plot") + 1])

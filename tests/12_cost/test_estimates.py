@@ -7,9 +7,10 @@ from itertools import product
 
 import pytest
 import torch
+from cells import definitions
 from hypothesis import given
 from hypothesis import strategies as st
-from support import gpt_configs, naive_version, needs_the_pool, random_tokens
+from support import gpt_configs, needs_the_pool, random_tokens
 from torch.utils.flop_counter import FlopCounterMode
 
 import minitrain as mt
@@ -192,7 +193,7 @@ def test_one_utilisation_gives_llama_2s_hours_to_about_a_tenth():
 
 def test_the_rule_of_thumb_leaves_out_attention():
     model = PRESETS["llama-2-70b"]
-    thumb = naive_version("12_cost").flops(model.parameters, tokens=1)
+    thumb = definitions("12_cost", "flops").flops(model.parameters, tokens=1)
     assert flops_per_token(model.with_context(1)) == pytest.approx(thumb, rel=0.005)
     assert flops_per_token(model) == pytest.approx(1.075 * thumb, rel=0.005)
 
