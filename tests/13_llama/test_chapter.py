@@ -1,4 +1,4 @@
-"""The chapter's first attempts, steps and examples are as its text says."""
+"""The notebook's steps and the chapter's examples are as the text says."""
 
 import json
 import re
@@ -6,26 +6,21 @@ import runpy
 
 import pytest
 import torch
+from cells import definitions
 from hypothesis import given
 from hypothesis import strategies as st
 from pythons import run_python
-from support import (
-    ROOT,
-    assert_close,
-    assert_same_bits,
-    chapter_script,
-    gradients,
-    naive_version,
-    seeds,
-)
+from support import ROOT, assert_close, assert_same_bits, chapter_script, gradients, seeds
 
 import minitrain as mt
 from minitrain import llama
 from minitrain.chat import Example, examples_of_step, padded_batch
 from minitrain.loss import accumulate_gradients
 
-naive = naive_version("13_llama")
-steps, examples = (chapter_script("13_llama", name) for name in ("steps", "examples"))
+steps = definitions(
+    "13_llama", "rotate_with_a_loop", "mask_by_length", "changes", "saved_per_token", "TOKENS"
+)
+examples = chapter_script("13_llama", "examples")
 
 
 @pytest.mark.slow
@@ -42,7 +37,7 @@ def test_the_loop_is_the_rotation(pairs, position):
     frequencies = llama.rotary_frequencies(mt.LlamaConfig(head_width=2 * pairs))
     rotation = llama.rotation_at(torch.tensor([position]), frequencies, torch.float32)
     # In fp32 an angle of up to 20 errs by a few times 20 * 2**-24, and so do its cosine and sine.
-    loop = naive.rotate_with_a_loop(vector, position)
+    loop = steps.rotate_with_a_loop(vector, position)
     assert_close(loop, llama.rotate(vector[None], rotation)[0], rtol=0, atol=8 * 20 * 2**-24)
 
 
@@ -50,8 +45,8 @@ def test_the_mask_by_length_loses_a_token_that_spans_the_join():
     def tokenize(text):  # as in GPT-2, a word takes the space before it
         return re.findall(r" ?\w+|.", text)
 
-    assert naive.mask_by_length(tokenize, "A:", " yes") == [False, False, True]
-    assert naive.mask_by_length(tokenize, "A: ", "yes") == [False, False, False]
+    assert steps.mask_by_length(tokenize, "A:", " yes") == [False, False, True]
+    assert steps.mask_by_length(tokenize, "A: ", "yes") == [False, False, False]
 
 
 def test_the_four_changes_end_at_llamas_block():
