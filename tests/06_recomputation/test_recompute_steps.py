@@ -1,22 +1,42 @@
-"""The chapter's steps are all right in the easy case, and each mends what the one before fails."""
+"""The notebook's steps are all right in the easy case, and each mends what the one before fails."""
 
 import pytest
 import torch
+from cells import definitions
 from references import plain
-from support import assert_same_bits, chapter_script, gradients
+from support import assert_same_bits, gradients
 
 import minitrain as mt
 from minitrain.model import Block
 from minitrain.simple.recompute import recompute
 
-steps = chapter_script("06_recomputation", "steps")
-every_step = pytest.mark.parametrize("step", steps.STEPS)
+FORWARD = ["held_after_forward"]
+GRAPH = ["frozen_input", "by_autograd_grad"]
+POPPING = ["held_late_in_backward", "backward_twice"]
+RANDOM = ["dropout_mask", "generator_untouched"]
+CHANGES = ["changed_weight", "changed_after_saving", "changed_argument", "another_path"]
+TRIALS = FORWARD + GRAPH + POPPING + RANDOM + CHANGES
+
+# Each version, the trials that it passes, and those that the notebook shows it failing.
+STEPS = {
+    "RunTwice": (FORWARD, GRAPH),
+    "NumberingCall": (FORWARD + GRAPH, ["held_late_in_backward", *RANDOM]),
+    "HastyCall": ([*FORWARD, *GRAPH, "held_late_in_backward"], ["backward_twice"]),
+    "PoppingCall": (FORWARD + GRAPH + POPPING, RANDOM),
+    "RewindingCall": ([*FORWARD, *GRAPH, *POPPING, "dropout_mask"], ["generator_untouched"]),
+    "ReplayingCall": (FORWARD + GRAPH + POPPING + RANDOM, CHANGES),
+    "CheckingCall": (TRIALS, []),
+}
+
+notebook = vars(definitions("06_recomputation", "outcome", *STEPS, *TRIALS))
+every_step = pytest.mark.parametrize("step", STEPS)
 
 
-def passes(trial, call):
+def passes(name, call):
     """Agree with the plain call, or refuse what was changed behind our back."""
-    expected = "error" if trial in steps.CHANGES else steps.outcome(trial, plain)
-    return steps.outcome(trial, call) == ("1" if trial is steps.held_after_forward else expected)
+    outcome, trial = notebook["outcome"], notebook[name]
+    expected = "RuntimeError" if name in CHANGES else outcome(trial, plain)
+    return outcome(trial, call) == ("1" if name in FORWARD else expected)
 
 
 @every_step
@@ -29,25 +49,24 @@ def test_a_block_without_dropout_gets_its_gradients_from_less_memory(step):
         loss.backward()
         return (x.grad, gradients(block)), memory.most("activations") // x.nbytes
 
-    (ours, held), (expected, plainly_held) = run(steps.STEPS[step][0]), run(plain)
+    (ours, held), (expected, plainly_held) = run(notebook[step].apply), run(plain)
     assert_same_bits(ours, expected)
     assert held == 1 < plainly_held
 
 
 @every_step
-def test_a_step_passes_all_trials_so_far_and_fails_those_marked_wrong(step):
-    call, _, failed = steps.STEPS[step]
-    so_far = [trial for earlier in range(1, step + 1) for trial in steps.STEPS[earlier][1]]
-    assert [trial for trial in so_far + failed if not passes(trial, call)] == failed
+def test_a_step_passes_all_trials_so_far_and_fails_those_left_to_the_next(step):
+    so_far, failed = STEPS[step]
+    assert [name for name in so_far + failed if not passes(name, notebook[step].apply)] == failed
 
 
-# The engine does not refuse `another_path`: it rewinds the variable, and gets the plain gradient.
+# The engine gets the true gradient in two trials that the page refuses. It stops the second run
+# before `mul_` overwrites anything, and it rewinds the variable that decides the path.
 @pytest.mark.parametrize(
     ("call", "mended"),
-    [(recompute, []), (mt.recompute, [steps.another_path])],
+    [(recompute, {}), (mt.recompute, {"changed_after_saving": 2, "another_path": 4})],
     ids=["page", "engine"],
 )
 def test_the_finished_versions_pass_every_trial(call, mended):
-    trials = [trial for _, passed, _ in steps.STEPS.values() for trial in passed]
-    assert [trial for trial in trials if not passes(trial, call)] == mended
-    assert [trial(call) for trial in mended] == [trial(plain) for trial in mended]
+    assert [name for name in TRIALS if not passes(name, call)] == list(mended)
+    assert {name: notebook[name](call) for name in mended} == mended

@@ -144,7 +144,7 @@ def test_no_line_of_an_answer_is_in_the_text_the_notebooks_or_the_tests(enter, c
     assert [(name, line) for name, text in texts.items() for line in answers if line in text] == []
     assert [name for name, text in texts.items() if "<summary>Answer" in text] == []
     assert "def recompute(" not in texts["notebooks/06_recomputation.ipynb"]
-    assert "chapters/06_recomputation/steps.py" not in files
+    assert "def run_again(" not in texts["notebooks/06_recomputation.ipynb"]
 
 
 def test_only_the_chosen_chapters_are_blank_and_every_link_leads_somewhere(enter):
