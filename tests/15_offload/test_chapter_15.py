@@ -4,21 +4,23 @@ import copy
 
 import pytest
 import torch
-from support import assert_same_bits, naive_version
+from cells import definitions
+from support import assert_same_bits
 from torch import nn
 
 import minitrain as mt
 
-naive = naive_version("15_offload")
+LOOPS = ["clipping", "accumulation", "loss_scale"]
+lesson = definitions("15_offload", *LOOPS, "weight_after", "BlockInFile")
 
 
 @pytest.mark.parametrize(
     ("loop", "plain", "hooked"),
-    [(naive.clipping, 0, -4), (naive.accumulation, 0, 0.25), (naive.loss_scale, 0, -65535)],
+    [(lesson.clipping, 0, -4), (lesson.accumulation, 0, 0.25), (lesson.loss_scale, 0, -65535)],
 )
 def test_a_step_in_a_hook_spoils_three_ordinary_loops(loop, plain, hooked):
-    assert naive.weight_after(loop, in_hooks=False) == pytest.approx(plain, abs=1e-6)
-    assert naive.weight_after(loop, in_hooks=True) == hooked
+    assert lesson.weight_after(loop, in_hooks=False) == pytest.approx(plain, abs=1e-6)
+    assert lesson.weight_after(loop, in_hooks=True) == hooked
 
 
 def test_a_block_in_a_file_learns_what_it_would_in_memory(tmp_path):
@@ -26,7 +28,7 @@ def test_a_block_in_a_file_learns_what_it_would_in_memory(tmp_path):
     stored, optimizer = copy.deepcopy(block), mt.AdamW(block.parameters())
     torch.save((stored, mt.AdamW(stored.parameters())), path)
     for x in torch.randn(3, 2, 3):
-        naive.BlockInFile.apply(x.clone().requires_grad_(), path).sum().backward()
+        lesson.BlockInFile.apply(x.clone().requires_grad_(), path).sum().backward()
         block(x).sum().backward()
         optimizer.step()
         optimizer.zero_grad()
