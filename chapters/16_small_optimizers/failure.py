@@ -1,12 +1,28 @@
 """Train a small GPT at a low rate with a full-size Adam, and with two plainly smaller ones."""
 
 import torch
-from naive import LinearAdamW
 from trials import new_model, train
 
 import minitrain as mt
 
 SHOWN = [1, 25, 50, 75, 100]
+
+
+def through_a_byte(x, top):
+    """Return what is left of `x` if each number is kept as an integer no larger than `top`."""
+    unit = x.abs().max().clamp(min=1e-30) / top
+    return (x / unit).round() * unit
+
+
+class LinearAdamW(mt.AdamW):
+    """It only pretends to save memory: the moments stay fp32, with the values that bytes allow."""
+
+    def step(self):
+        super().step()
+        for state in self.state.values():
+            state["exp_avg"] = through_a_byte(state["exp_avg"], top=127)  # one bit is the sign
+            state["exp_avg_sq"] = through_a_byte(state["exp_avg_sq"], top=255)
+
 
 print(f"{'loss at step':20}" + "".join(f"{step:9}" for step in SHOWN))
 for name, optimizer, dtype in [

@@ -5,13 +5,15 @@ import math
 import pytest
 import torch
 from by_steps import starting_with, stepped_by
-from support import naive_version
+from cells import definitions
 
 import minitrain as mt
 from minitrain.precision.stochastic import noise_at, round_stochastically
 from minitrain.quantized.adamw8bit import floor_of, is_quantized
 
-naive = naive_version("16_small_optimizers")
+lesson = definitions(
+    "16_small_optimizers", "after_many_updates", "round_with_the_generator", "LinearAdamW"
+)
 
 
 def assert_travelled(weights, start, distance, gap):
@@ -23,7 +25,7 @@ def assert_travelled(weights, start, distance, gap):
 
 
 def test_noise_from_the_generator_is_right_on_average_and_parts_the_replicas():
-    first, second = (naive.after_many_updates(naive.round_with_the_generator, s) for s in (0, 1))
+    first, second = (lesson.after_many_updates(lesson.round_with_the_generator, s) for s in (0, 1))
     assert_travelled(first, start=1, distance=0.1, gap=2**-7)
     assert (first != second).double().mean() > 0.8
 
@@ -49,7 +51,7 @@ def test_the_linear_code_throws_a_weight_whose_gradient_is_a_fiftieth_of_the_lar
     gradients = [starting_with(1, 0.02), starting_with(1)]
     exact, linear, dynamic = (
         stepped_by(optimizer, torch.zeros(4096), gradients, lr=1, weight_decay=0)[0][1].item()
-        for optimizer in (mt.AdamW, naive.LinearAdamW, mt.AdamW8bit)
+        for optimizer in (mt.AdamW, lesson.LinearAdamW, mt.AdamW8bit)
     )
     assert round(exact, 1) == round(dynamic, 1) == -1.7 and linear < -1000
 
