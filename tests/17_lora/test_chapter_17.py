@@ -3,13 +3,15 @@
 import pytest
 import torch
 from adapted import as_if_trained, output_and_gradients, trained
-from support import assert_same_bits, assert_same_in_float64, chapter_script, naive_version
+from cells import definitions
+from support import assert_same_bits, assert_same_in_float64, chapter_script
 from torch import nn
 
 import minitrain as mt
 from minitrain.quantized.nf4 import OUTERMOST, decode, encode
 
-naive = naive_version("17_lora")
+SIZES = ["WIDTH", "TOKENS", "RANK"]
+lesson = definitions("17_lora", "AddedFirst", "DecodedOnce", "WAYS", "cost", *SIZES)
 
 
 def test_in_four_bits_the_layer_learns_nothing_or_gets_worse(capsys):
@@ -22,26 +24,35 @@ def test_in_four_bits_the_layer_learns_nothing_or_gets_worse(capsys):
 
 def test_adding_first_computes_what_the_adapter_does():
     base, x = nn.Linear(5, 4).double(), torch.randn(3, 5).double()
-    first, real = as_if_trained(naive.AddedFirst(base, 2, alpha=3)), mt.LoRA(base, 2, alpha=3)
-    real.load_state_dict(first.state_dict())
+    first, real = lesson.AddedFirst(base, 2, alpha=3).double(), mt.LoRA(base, 2, alpha=3)
+    real.load_state_dict(as_if_trained(first).state_dict())
     assert_same_in_float64(*(output_and_gradients(layer, x) for layer in (first, real)))
 
 
 def test_decoding_once_has_the_bits_of_decoding_twice():
     base, x = nn.Linear(50, 4), torch.randn(3, 50)
-    layers = naive.DecodedOnce(base), mt.NF4Linear(base)
+    layers = lesson.DecodedOnce(base), mt.NF4Linear(base)
     assert_same_bits(*(output_and_gradients(layer, x) for layer in layers))
 
 
-def test_each_way_holds_and_multiplies_what_the_text_derives():
-    layers, weight, thin = 3, 4 * naive.WIDTH**2, naive.RANK / naive.WIDTH
+PACKAGES_WAYS = {
+    "LoRA": lambda layer: mt.LoRA(layer, lesson.RANK),
+    "LoRA on DecodedTwice": lambda layer: mt.LoRA(mt.NF4Linear(layer), lesson.RANK),
+}
+
+
+@pytest.mark.parametrize(
+    "ways", [lesson.WAYS, lesson.WAYS | PACKAGES_WAYS], ids=["notebook", "package"]
+)
+def test_each_way_holds_and_multiplies_what_the_text_derives(ways):
+    layers, weight, thin = 3, 4 * lesson.WIDTH**2, lesson.RANK / lesson.WIDTH
     between, peaks, products = zip(
-        *(naive.cost(way, layers) for way in naive.WAYS.values()), strict=True
+        *(lesson.cost(way, layers) for way in ways.values()), strict=True
     )
-    assert products == (3, 3 + 3 * naive.RANK / naive.TOKENS, *[2 + 6 * thin] * 3)
+    assert products == (3, 3 + 3 * lesson.RANK / lesson.TOKENS, *[2 + 6 * thin] * 3)
     adapter = 3 * 2 * thin  # A and B, with their two moments
     shares = [3, 1 + adapter, 1 + adapter, 4.5 / 32 + adapter, 4.5 / 32 + adapter]
-    x = 4 * naive.TOKENS * naive.WIDTH
+    x = 4 * lesson.TOKENS * lesson.WIDTH
     for held, share in zip(between, shares, strict=True):
         assert 0 <= held - layers * share * weight < 3 * x  # the input, and its gradient
     whole_weights = [(peak - held) // weight for peak, held in zip(peaks, between, strict=True)]
