@@ -549,7 +549,7 @@ def all_shards(shard):
     return pieces
 
 
-mt.simulate(lambda: all_shards(shard_of(SIX))).trace  # noqa: B018
+mt.simulate(lambda: all_shards(shard_of(SIX))).trace
 
 # %% [markdown]
 # That table is the *trace*. It shows what each rank gave to the call, what it got, and all the tensors
