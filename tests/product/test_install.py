@@ -41,7 +41,10 @@ COMMANDS = {
         "minitrain export run exported --adapter",
     ],
     "tensorboard": [f"minitrain train {TINY} --tensorboard", "tensorboard --inspect --logdir runs"],
-    "course": ["minitrain course verify --chapters 4 --only solutions"],
+    "course": [
+        "minitrain course verify --chapters 4 --only solutions",
+        "minitrain course check page.py",
+    ],
     "test": ["python -m pytest clone/tests --collect-only --quiet"],
     "lab": [
         "jupyter lab --version",
@@ -119,6 +122,7 @@ def test_an_extra_alone_is_enough_for_its_commands(run, wheel, extra):
         pyarrow.table({"question": ["1+1?"], "answer": [2]}), "sums.parquet"
     )
     shutil.copytree(ROOT, "clone", ignore=shutil.ignore_patterns(".*", "build", "runs", "*.pyc"))
+    shutil.copy(ROOT / "minitrain/simple/mixed_precision.py", "page.py")
     needs_the_clone = any("clone" in line for line in COMMANDS[extra])
     run(f"pip install {'--editable ./clone' if needs_the_clone else wheel}[{extra}]")
     for line in COMMANDS[extra]:
