@@ -4,9 +4,10 @@ import psutil
 import pytest
 import torch
 import torch.distributed as dist
+from cells import definitions
 from hypothesis import given
 from hypothesis import strategies as st
-from support import assert_same_bits, chapter_script, seeds
+from support import assert_same_bits, seeds
 from wrapping import rank_counts
 
 import minitrain as mt
@@ -77,7 +78,7 @@ def test_a_ring_shares_out_the_work_that_rank_0_would_do_alone(on_ranks):
     def job():
         results = []
         for all_reduce in (
-            chapter_script("07_data_parallel", "steps").all_reduce_at_rank_0_,
+            definitions("07_data_parallel", "all_reduce_at_rank_0_").all_reduce_at_rank_0_,
             ring_all_reduce_,
         ):
             with mt.measure_traffic() as traffic:

@@ -1,9 +1,13 @@
-"""The chapter's first script runs under torchrun, and its steps do what the text says."""
+"""The chapter's first script runs under torchrun, and the notebook's steps do what it says."""
+
+from functools import partial
 
 import pytest
+import torch
 import torch.distributed as dist
+from cells import definitions
 from pythons import run_python
-from support import ROOT, Awkward, assert_same_bits, chapter_script, gradients, quirks
+from support import ROOT, Awkward, assert_same_bits, gradients, quirks
 from wrapping import given_on_ranks
 
 import minitrain as mt
@@ -11,7 +15,12 @@ from minitrain.simple.data_parallel import DataParallel
 
 
 def load_steps():
-    return chapter_script("07_data_parallel", "steps")
+    return definitions(
+        "07_data_parallel",
+        *("average_gradients", "Hooks", "Buckets", "Accumulating"),
+        *("CONFIG", "Toy", "gradients_of", "backward_on_random_tokens"),
+        *("messages", "another_order", "three_micro_batches"),
+    )
 
 
 @pytest.mark.slow
@@ -38,29 +47,47 @@ def test_step_1_has_the_engines_gradients(on_ranks, quirks):
 
 
 def test_step_1_mixes_up_weights_that_only_some_ranks_use(on_ranks):
-    results = on_ranks(2, lambda: load_steps().use_different_weights())
-    assert results == [{"a": 5.5, "b": None}, {"a": None, "b": 5.5}]
+    def job():
+        steps = load_steps()
+        model = steps.Toy()
+        (model(b=10) if dist.get_rank() else model(a=1)).backward()
+        steps.average_gradients(model)
+        return steps.gradients_of(model)
+
+    assert on_ranks(2, job) == [[5.5, None, None], [None, 5.5, None]]
 
 
-def test_the_later_steps_have_the_pages_gradients_pass_after_pass(on_ranks):
+def test_the_later_steps_have_the_pages_weights_and_gradients_pass_after_pass(on_ranks):
     def job():
         steps, results = load_steps(), []
         for wrapper in (DataParallel, steps.Hooks, steps.Buckets, steps.Accumulating):
-            model = steps.gpt()
-            wrapper(model)
+            torch.manual_seed(dist.get_rank())
+            model = wrapper(mt.GPT(steps.CONFIG))
             for _ in range(2):
-                steps.loss_of(model).backward()
-            results.append(gradients(model))
+                steps.backward_on_random_tokens(model)
+            results.append([dict(model.state_dict()), gradients(model)])
         assert_same_bits(results[1:], results[:1] * 3)
+        return results[0]
 
-    on_ranks(2, job)
+    assert_same_bits(*on_ranks(2, job))
 
 
-def test_the_page_passes_the_trials_as_step_4_does(on_ranks):
+def test_on_real_ranks_the_page_passes_the_trials_as_step_4_does(on_ranks):
     def job():
         steps = load_steps()
-        trials = steps.equal_weights, steps.messages, steps.another_order, steps.accumulation
+        trials = [
+            steps.messages,
+            steps.another_order,
+            partial(steps.three_micro_batches, use_no_sync=True),
+            partial(sent_for_three_micro_batches, steps),
+        ]
         return [[trial(w) for trial in trials] for w in (DataParallel, steps.Accumulating)]
+
+    def sent_for_three_micro_batches(steps, wrapper):
+        with mt.measure_traffic() as traffic:
+            steps.three_micro_batches(wrapper, use_no_sync=True)
+        return traffic.by_operation["allreduce"]
 
     for page, step_4 in on_ranks(2, job):
         assert page == step_4
+        assert page[1:] == [[2, 20, 200], [6, 60, 600], 12]
