@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 import torch
+from cells import definitions
 from hypothesis import strategies as st
 from references import stock_fully_shard, train, whole_weights
 from support import (
@@ -12,7 +13,6 @@ from support import (
     Quirks,
     assert_same_bits,
     assert_same_in_float64,
-    chapter_script,
     dtypes,
     quirks,
 )
@@ -160,7 +160,7 @@ def test_traffic_as_a_multiple_of_ddps(on_ranks, nproc, stage, micro_batches, mu
 
 def test_the_first_step_is_right_but_sends_half_as_much_again(on_ranks):
     def job():
-        optimizer = chapter_script("08_zero_1_and_2", "steps").OwnersAdamW
+        optimizer = definitions("08_zero_1_and_2", "OwnersAdamW").OwnersAdamW
         results = [trained(wrap(Awkward(Quirks()), 0), o) for o in (optimizer, mt.AdamW)]
         model = wrap(mt.GPT(LARGE), 0)
         with mt.measure_traffic() as backward:
