@@ -65,7 +65,11 @@ class _Meter(TorchDispatchMode):
         self.traffic = Traffic()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(kind.__name__ == "DTensor" for kind in types):
+            return NotImplemented  # it goes first, so that we see the calls that it makes
         name = op.overloadpacket.__name__
+        if op.namespace == "_c10d_functional":  # DTensor's, which would otherwise count as nothing
+            raise NotImplementedError(f"the traffic meter has no formula for functional {name}")
         if op.namespace == "c10d" and _sends(name):
             position = _SENT[name][0]
             self.count(name, args[position], dist.ProcessGroup.unbox(args[position + 1]).size())

@@ -125,8 +125,8 @@ class Exchange:
                 call.row = parts[0].row if parts else self.trace.add(call.name, call.line)
                 assert call.row
                 call.row.cells[call.rank.number] = Cell(gives=described(call.inputs))
-                if call.name not in call.row.name.split(" / "):
-                    call.row.name += f" / {call.name}"
+                names = {call.name, *(part.name for part in parts)}
+                call.row.name = " / ".join(sorted(names, reverse=True))  # "send / recv"
         parts.append(call)
         call.partners = parts
 

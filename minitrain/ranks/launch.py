@@ -15,7 +15,8 @@ import tempfile
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from types import CodeType
+from importlib import import_module
+from types import CodeType, ModuleType
 from typing import Any, BinaryIO, Self, TypeVar
 
 import cloudpickle
@@ -179,6 +180,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         # cloudpickle would drop the name of the code's file, by which a traceback finds its lines.
         if isinstance(thing, CodeType):
             return marshal.loads, (marshal.dumps(thing),)
+        # It knows only plain modules, and torch's settings, such as `dist.config`, are a subclass.
+        if isinstance(thing, ModuleType) and type(thing) is not ModuleType:
+            return import_module, (thing.__name__,)
         return super().reducer_override(thing)
 
 

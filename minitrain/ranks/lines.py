@@ -53,7 +53,7 @@ def _owner_of(file: str) -> int:
     path = Path(file)
     if path.is_relative_to(PACKAGE):
         return {"simple": READER, "ranks": PLUMBING}.get(path.parent.name, LIBRARY)
-    if path.is_relative_to(Path(torch.__file__).parent) or file.startswith(("<frozen", "<string>")):
+    if path.is_relative_to(Path(torch.__file__).parent) or file.startswith("<frozen"):
         return PLUMBING
     if path.is_relative_to(sysconfig.get_path("purelib")):
         return LIBRARY
@@ -80,7 +80,8 @@ def lines_of(error: BaseException) -> list[Line]:
 def lines_in(dump: bytes) -> list[Line]:
     """List those that `faulthandler` has written, which begins with the innermost."""
     found = re.findall(r'File "(.*)", line (\d+) in', dump.decode(errors="replace"))
-    return [Line(file, int(number), _owner_of(file)) for file, number in reversed(found)]
+    lines = [Line(file, int(number), _owner_of(file)) for file, number in reversed(found)]
+    return [line for line in lines if line[:2] != ("<string>", 1)]  # the line that started the rank
 
 
 def listed(lines: Sequence[Line]) -> str:

@@ -47,6 +47,24 @@ def test_a_function_and_a_class_from_a_notebook_cell(on_ranks):
     assert [box.size for box in on_ranks(2, cell["job"])] == [7, 7]
 
 
+def test_a_cells_function_may_name_dist_and_a_config(on_ranks):
+    """cloudpickle then takes along `dist.config`, which is no plain module."""
+    pytest.importorskip("torch.distributed.config")
+    model = mt.GPT(mt.GPTConfig(layers=1, width=8))
+    assert on_ranks(2, lambda: dist.get_rank() + model.config.width) == [8, 9]
+
+
+def test_the_traffic_meter_refuses_a_dtensors_collectives(on_ranks):
+    def job():
+        from torch.distributed.tensor import DTensor, Partial, init_device_mesh
+
+        terms = DTensor.from_local(torch.ones(2), init_device_mesh("cpu", (2,)), [Partial()])
+        with pytest.raises(NotImplementedError, match="all_reduce"), mt.measure_traffic():
+            terms.exp()
+
+    on_ranks(2, job)
+
+
 def test_kept_ranks_are_the_same_processes(on_ranks):
     assert on_ranks(2, os.getpid) == on_ranks(2, os.getpid)
 

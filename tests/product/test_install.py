@@ -124,7 +124,8 @@ def test_an_extra_alone_is_enough_for_its_commands(run, wheel, extra):
     shutil.copytree(ROOT, "clone", ignore=shutil.ignore_patterns(".*", "build", "runs", "*.pyc"))
     shutil.copy(ROOT / "minitrain/simple/mixed_precision.py", "page.py")
     needs_the_clone = any("clone" in line for line in COMMANDS[extra])
-    run(f"pip install {'--editable ./clone' if needs_the_clone else wheel}[{extra}]")
+    package = "--editable ./clone" if needs_the_clone else wheel
+    run(f"pip install {package}[{extra}]" if extra else f"pip install {package}")
     for line in COMMANDS[extra]:
         run(line)
 
