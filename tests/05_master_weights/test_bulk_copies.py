@@ -1,18 +1,19 @@
-"""The chapter's first step equals the engine, until gradients accumulate."""
+"""The notebook's first step equals the engine, until gradients accumulate."""
 
 import torch
+from cells import definitions
 from hypothesis import given
-from support import Awkward, assert_same_bits, chapter_script, half_dtypes, quirks
+from support import Awkward, assert_same_bits, half_dtypes, quirks
 
 import minitrain as mt
 
-steps = chapter_script("05_master_weights", "steps")
+TwoCopies = definitions("05_master_weights", "TwoCopies").TwoCopies
 
 
 @given(quirks, half_dtypes)
 def test_with_one_micro_batch_it_is_bit_equal(quirks, dtype):
     first, real = Awkward(quirks), Awkward(quirks)
-    copies, masters = steps.TwoCopies(first, dtype), mt.MasterWeights(real, dtype)
+    copies, masters = TwoCopies(first, dtype), mt.MasterWeights(real, dtype)
     optimizers = [mt.AdamW(each.parameters()) for each in (copies, masters)]
     for step in range(3):
         for model in (first, real):
@@ -27,7 +28,7 @@ def test_with_one_micro_batch_it_is_bit_equal(quirks, dtype):
 
 def test_it_accumulates_in_half_precision():
     model = torch.nn.ParameterList([torch.zeros(())])
-    copies = steps.TwoCopies(model, torch.bfloat16)
+    copies = TwoCopies(model, torch.bfloat16)
     for _ in range(300):
         model[0].backward()
     copies.move_gradients()
