@@ -8,6 +8,7 @@ import sys
 import sysconfig
 from collections.abc import Iterable, Sequence
 from functools import cache
+from itertools import groupby
 from pathlib import Path
 from traceback import walk_tb
 from types import FrameType, TracebackType
@@ -86,8 +87,10 @@ def lines_in(dump: bytes) -> list[Line]:
 
 def listed(lines: Sequence[Line]) -> str:
     """Write out the reader's part of a stack: where it begins, and its last few lines."""
-    nearest = min((line.owner for line in lines), default=READER)
-    own = [line for line in lines if line.owner == nearest]
+    nearest = min([LIBRARY, *(line.owner for line in lines)])
+    own = [
+        line for line, _ in groupby(lines) if line.owner == nearest
+    ]  # a comprehension repeats it
     return "".join(f"\n    {line}" for line in own[:1] + own[1:][1 - MOST_LINES :])
 
 

@@ -38,6 +38,7 @@ def simulate(fn: Callable[..., T], *args: Any, world_size: int = 2) -> Results[T
     Each rank gets its own copy of `args`. `print` and `breakpoint()` work. A failure or a deadlock
     is a `RankError` at once, after which `%debug` stops in that rank's variables.
     """
+    __tracebackhide__ = True  # a notebook's traceback then goes straight to the rank's own lines
     return Simulation(world_size).run(fn, *args)
 
 
@@ -53,6 +54,7 @@ class Simulation:
         self._groups_so_far = 0  # that all the ranks together had made when this turn began
 
     def run(self, fn: Callable[..., T], *args: Any) -> Results[T]:
+        __tracebackhide__ = True
         copies = [copy.deepcopy(args) for _ in self.turns.ranks]
         try:
             with self._default_group(), _as_in_a_new_process():
@@ -84,7 +86,7 @@ class Simulation:
         with self.watch.watching() if self.watch else nullcontext():
             result = fn(*args)
         if self.watch:
-            self.watch.check_all_was_awaited()
+            self.watch.check_all_was_awaited(tensors_in(result))
         if any(map(is_freed, tensors_in(result))):
             raise Mistake("returns a tensor whose memory has been freed. Return a copy of it")
         return result
@@ -183,7 +185,10 @@ def _doing(rank: Rank, call: Call | None = None) -> str:
     if call.name == "all_to_all":
         sides = (" + ".join(map(size_of, side)) for side in (call.inputs, call.outputs))
         words += " of {} into {}".format(*sides)
-    return words + listed(stack if call is rank.awaiting else [call.line])
+    if call is not rank.awaiting:
+        return words + listed([call.line])
+    began = "" if call.line in stack else f"\n    It waits for the call at {call.line}"
+    return words + listed(stack) + began
 
 
 def _remedy_for_clash(calls: list[Call]) -> str:

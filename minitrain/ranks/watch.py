@@ -56,6 +56,7 @@ class Memory:
     largest: int = 0  # bytes
     users: set[int] = field(default_factory=set)
     writer: int | None = None
+    written_at: Line | None = None
     loans: list["Loan"] = field(default_factory=list)
 
 
@@ -93,8 +94,10 @@ class Watch:
         if (memory := self.see(tensor)) is None:
             return None
         if is_freed(tensor):
-            raise freed(tensor)
+            raise freed(tensor, memory.written_at)
         self._check_is_own(memory, writes)
+        if writes:
+            memory.written_at = current_line()
         for loan in memory.loans:
             span = span_of(tensor)
             if span.start < loan.span.stop and loan.span.start < span.stop:
@@ -122,6 +125,12 @@ class Watch:
             for tensor, is_output in uses
             if (memory := self.touch(tensor, writes=is_output))
         ]
+        places = [(loan.memory, loan.span) for loan in loans if loan.is_output and loan.span]
+        if len(set(places)) < len(places):
+            raise Mistake(
+                "has one tensor twice in its list for the results, so one result would overwrite "
+                "another. [tensor] * 2 does that: make a new tensor for each rank"
+            )
         for loan in loans:
             loan.memory.loans.append(loan)
         return loans
@@ -138,11 +147,15 @@ class Watch:
         tensors = (torch.empty(0, dtype=dtype).set_(storage) for storage, dtype in alive)
         return size, f"{size:,} bytes: {' '.join(map(values_of, tensors))}"
 
-    def check_all_was_awaited(self) -> None:
+    def check_all_was_awaited(self, returned: Sequence[Tensor]) -> None:
+        """A call may be left under way, but not if the rank has read its result, or returns it."""
+        in_the_result = set(map(self.see, returned))
         for memory in list(self._held[self.rank].values()):
             for loan in memory.loans:
                 if loan.read_at:
                     raise never_awaited(loan, f"It read the tensor at {loan.read_at}\n")
+                if loan.is_output and memory in in_the_result:
+                    raise never_awaited(loan, "It returns the tensor.\n")
 
     def refill(self) -> None:
         """Give freed tensors NaNs, so that a debugger can print any variable without a crash."""
@@ -189,15 +202,14 @@ def never_awaited(loan: Loan, where: str = "") -> Mistake:
     )
 
 
-def freed(tensor: Tensor) -> Mistake:
-    node, what = current_autograd_node(), f"a tensor of shape {tuple(tensor.shape)}"
-    if node is None:
-        return Mistake(
-            f"uses {what} whose memory has been freed. Gather it first, or free it later"
-        )
+def freed(tensor: Tensor, written_at: Line | None = None) -> Mistake:
+    what = f"uses a tensor of shape {tuple(tensor.shape)} whose memory has been freed"
+    filled = f"\nIt was last filled at {written_at}" if written_at else ""
+    if (node := current_autograd_node()) is None:
+        return Mistake(f"{what}. Gather it first, or free it later{filled}")
     return Mistake(
-        f"uses {what} whose memory has been freed, during backward, at {node.name()}. Gather it "
-        "again before backward gets there, into the storage that forward used"
+        f"{what}, during backward, at {node.name()}. Gather it again before backward gets there, "
+        f"into the storage that forward used{filled}"
     )
 
 

@@ -1,6 +1,7 @@
 """Simulated ranks are never kinder than real ones, and name the cause and the line."""
 
 import inspect
+import re
 
 import pytest
 import torch
@@ -75,6 +76,24 @@ def a_handle_that_is_never_awaited(rank):
     return total.tolist(), handle.__class__  # here
 
 
+@said_as("never waits", "It returns the tensor")
+def a_result_that_is_returned_before_it_has_come(rank):
+    dist.all_reduce(total := torch.ones(2), async_op=True)  # here
+    return total
+
+
+@said_as("deadlock", "It waits for the call at")
+def a_wait_for_a_call_of_one_rank(rank):
+    if rank == 0:
+        handle = dist.all_reduce(torch.ones(2), async_op=True)  # here
+        handle.wait()  # here
+
+
+@said_as("one tensor twice")
+def one_tensor_for_every_result(rank):
+    dist.all_gather([torch.empty(2)] * 2, torch.ones(2))  # here
+
+
 @said_as("still in use")
 def a_write_before_the_wait(rank):
     handle = dist.all_reduce(total := torch.ones(2), async_op=True)  # here
@@ -104,7 +123,8 @@ def returning_a_freed_tensor(rank):
 
 @said_as("during backward, at MulBackward0", "Gather it again")
 def no_second_gather(rank):
-    loss = (torch.ones(3, requires_grad=True) * (weight := torch.ones(3))).sum()
+    weight = torch.empty(3).copy_(torch.ones(3))  # here
+    loss = (torch.ones(3, requires_grad=True) * weight).sum()
     emptied(weight)
     loss.backward()  # here
 
@@ -122,6 +142,7 @@ def test_a_mistake_is_named_with_its_lines(mistake):
     places = [f"test_mistakes.py, line {n}:" for n, x in enumerate(lines, first) if "# here" in x]
     missing = [x for x in [*MISTAKES[mistake], *places] if x not in str(caught.value)]
     assert missing == [], str(caught.value)
+    assert not re.search(r"(turns|watch|calls)\.py", str(caught.value))
 
 
 def test_an_asynchronous_result_is_not_there_before_the_wait(capsys):
