@@ -6,10 +6,11 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed as dist
+from cells import definitions
 from hypothesis import strategies as st
 from random_models import Drawn, blueprints
 from references import stock_fully_shard, train, whole_weights
-from support import Awkward, assert_same_bits, chapter_script, dtypes, quirks
+from support import Awkward, assert_same_bits, dtypes, quirks
 from torch.nn.parallel import DistributedDataParallel
 from wrapping import (
     LARGE,
@@ -132,10 +133,10 @@ def test_the_first_step_has_the_right_gradient_and_saves_no_memory(on_ranks):
     weight, inputs = torch.randn(3, 3), torch.randn(2, 3)  # an odd size, which needs padding
 
     def job():
-        steps = chapter_script("09_zero_3", "steps")
+        steps = definitions("09_zero_3", "ShardedLinear", "sharded_linears", "held_after_forward")
         layer = steps.ShardedLinear(weight)
         layer(inputs[dist.get_rank()]).square().sum().backward()
-        return layer.shard.grad, steps.held_after_forward()
+        return layer.shard.grad, steps.held_after_forward(steps.sharded_linears())
 
     gradients, held = zip(*on_ranks(2, job), strict=True)
     weight.requires_grad_()
