@@ -25,8 +25,9 @@ from minitrain.model import Block
 from minitrain.simple.zero3 import Zero3
 
 HAS_DEEPSPEED = importlib.util.find_spec("deepspeed") is not None
-CHAPTER_10 = runpy.run_path(str(Path(__file__).parents[1] / "chapters/10_overlap/naive.py"))
-LADDER = CHAPTER_10["ladder"]()
+definitions = runpy.run_path(str(Path(__file__).parents[1] / "book/cells.py"))["definitions"]
+NOTEBOOK_10 = definitions("10_overlap", "speed_ladder", "count_work")
+LADDER = NOTEBOOK_10.speed_ladder()
 
 
 def device_of(gpt):
@@ -135,7 +136,7 @@ class Side:
 
     def count(self):
         """Return the losses so far, and what a further step sends, allocates and copies."""
-        return {"losses": self.losses.copy(), **CHAPTER_10["count_work"](self.step)}
+        return {"losses": self.losses.copy(), **NOTEBOOK_10.count_work(self.step)}
 
 
 def most_resident(pid="self"):

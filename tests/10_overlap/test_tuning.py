@@ -6,6 +6,7 @@ from unittest.mock import patch
 
 import pytest
 import torch
+from cells import definitions
 from hypothesis import strategies as st
 from references import STEPS
 from support import (
@@ -13,7 +14,6 @@ from support import (
     Quirks,
     assert_same_bits,
     dtypes,
-    naive_version,
     needs_the_pool,
     quirks,
     seeds,
@@ -174,18 +174,18 @@ def test_training_goes_on_after_every_rank_has_caught_an_exception(on_ranks, sta
 
 
 @pytest.mark.slow
-def test_every_rung_of_the_ladder_has_the_same_bits_and_does_less_work(on_ranks):
+def test_every_rung_of_the_speed_ladder_has_the_same_bits_and_does_less_work(on_ranks):
     def backward(model):
         model.zero_grad()
         model(torch.full((1, 4), torch.distributed.get_rank())).mean().backward()
 
     def job():
-        naive, weights, counts = naive_version("10_overlap"), [], []
-        for wrapper in naive.ladder().values():
+        notebook, weights, counts = definitions("10_overlap", "speed_ladder", "count_work"), [], []
+        for wrapper in notebook.speed_ladder().values():
             torch.manual_seed(0)
             model = wrapper(mt.GPT(LARGE))
             backward(model)
-            counts.append(naive.count_work(partial(backward, model)))
+            counts.append(notebook.count_work(partial(backward, model)))
             torch.optim.SGD(model.parameters(), lr=1).step()
             weights.append(model.full_state_dict())
         assert_same_bits(weights[1:], weights[:-1])
