@@ -114,8 +114,13 @@ print(f"the gradient is {x.grad.item():.4f}")
 #   `forward`, or `None` for one that is not a tensor.
 # - `ctx` is an object that carries things from the one to the other.
 #
-# Our `backward` starts a small new graph at `x`. It turns autograd on with `torch.enable_grad()`, runs
-# the function again, and sends the gradient back through that graph.
+# Our `backward` does three things:
+#
+# 1. It starts a small new graph at `x`. `detach()` cuts `x` loose from the old graph, and
+#    `requires_grad_()` asks for its gradient. A final `_` means "change this very tensor".
+# 2. It turns autograd on with `torch.enable_grad()`, and runs the function again.
+# 3. It sends the gradient back through the new graph. A loss's `backward()` starts from a gradient of 1.
+#    We are in the middle of a model, so `backward(gradient)` starts from the gradient that reached us.
 
 
 # %%
@@ -184,7 +189,7 @@ def watched_sines(x, count, alive):
 def held_after_forward(call):
     """8 sines: tensors held after forward"""
     alive = weakref.WeakSet()
-    _result = call(lambda x: watched_sines(x, 8, alive), trainable(1.0))  # it keeps the graph
+    _result = call(lambda x: watched_sines(x, 8, alive), trainable(1.0))  # its graph lives on
     return len(alive)
 
 
@@ -334,7 +339,8 @@ print("tensors that are never freed, with detach:   ", tensors_left_over(detach=
 #
 # Each keeps the next alive. Python can usually free such a circle, but the node lives in PyTorch's
 # C++ code, where Python cannot look. So we would leak the activations of every step. A detached tensor
-# has no node, and the circle never closes.
+# has no node, and the circle never closes. Nothing then refers to the second run's nodes, so they are
+# freed at once. The tensors' bytes stay for as long as our list holds them.
 #
 # **Your turn.** Write the second run. `saved_by(fn, x)` runs `fn(x)`, and returns a list of the
 # tensors that autograd saves in it. Avoid both traps.
@@ -348,7 +354,7 @@ def saved_by(fn, x):
 with mt.your_turn() as expect:
     found = saved_by(three_sines, trainable(1.0))
     expect(found, [1.0, 0.841, 0.746], "what three sines save", tolerance=0.001)
-    expect([each.requires_grad for each in found], [False] * 3, "which still belong to a graph")
+    expect([each.requires_grad for each in found], [False] * 3, "which were not detached")
     with torch.no_grad():
         found = saved_by(three_sines, trainable(1.0))
     expect(len(found), 3, "how many are found if autograd is off, as it is during backward")
@@ -425,9 +431,16 @@ compare(NumberingCall.apply, held_after_forward, frozen_input, by_autograd_grad)
 # Who keeps the object alive, once `apply` has returned? The nodes do, since they remember its hooks.
 # When backward has finished with the last of them, the object is freed, and the arguments with it.
 #
-# That works only if nothing in the object leads back to it. So it must never keep the *result* of
-# `fn`, which leads to the nodes, and so to the object. Nor may the lambda in `self.run` mention `self`.
-# Either would make another circle, and the arguments would outlive backward.
+# That works only if nothing in the object leads back to it. There are two easy ways to close a circle:
+#
+# ```text
+# the object --> fn's result, if we kept it --> its node --> the hook `unpack` --> the object
+# the object --> self.run, if it were `lambda: self.fn(*self.args)` --> the object
+# ```
+#
+# Python's garbage collector can free the second circle, but it runs only now and then. Until it does,
+# the arguments of many steps pile up. So the object never keeps the result, and its lambda never
+# mentions `self`.
 #
 # ## Step 3: let go of each tensor
 #
@@ -464,8 +477,8 @@ compare(NumberingCall.apply, held_late_in_backward)
 #
 # | backward | asks for | the dictionary has | so `unpack` must | and leaves |
 # |---|---|---|---|---|
-# | the first | 0 | nothing | run the function again | 1 |
-# | the second | 0 | 1 | ? | ? |
+# | the first | number 0 | `{}` | run the function again | `{1: x}` |
+# | the second | number 0 | `{1: x}` | ? | ? |
 #
 # **Your turn.** Work out the second row, and write `unpack`. You have `self.recomputed` and
 # `self.run_again()`, as above. An ordinary backward must still run the function only once more.
@@ -501,7 +514,8 @@ def number_of_runs(call):
 with mt.your_turn() as expect:
     expect(number_of_runs(MyPoppingCall.apply), 2, "the runs in one forward and backward")
     expect(held_late_in_backward(MyPoppingCall.apply), 1, "the tensors held with one sine to go")
-    expect(backward_twice(MyPoppingCall.apply), 12, "two gradients of 6, added up")
+    twice = outcome(backward_twice, MyPoppingCall.apply)
+    expect(twice, "12.0", "two gradients of 6, added up; the second backward finds only {1: x}")
 
 # %% [markdown]
 # <details class="solution"><summary>Show the answer</summary>
@@ -727,7 +741,7 @@ def changed_argument(call):
 
 
 def another_path(call):
-    """x * x: x's gradient, if an `if` then flips"""
+    """x**2: x's gradient, if it then is (x + 1)**4"""
     x, flipped = trainable(2.0), False
     y = call(lambda x: (x + 1).square().square() if flipped else x.square(), x)
     flipped = True
@@ -739,8 +753,16 @@ CHANGES = [changed_weight, changed_after_saving, changed_argument, another_path]
 compare(ReplayingCall.apply, *CHANGES)
 
 # %% [markdown]
-# The true gradients are 3, 2, 3 and 4. Ours are all wrong, and there is no warning. We will not try to
-# repair these cases. But we must notice them, and raise an error.
+# All four of our gradients are wrong, and there is no warning:
+#
+# | row | the true gradient | what our second run hands to backward |
+# |---|---|---|
+# | 1 | w, which was 3 | the zeroed w, so we get 0 |
+# | 2 | 2 times exp(0), which is 2 | the doubled result of `exp`, so we get 4 |
+# | 3 | x + 1, which was 3 | 0 + 1, so we get 1 |
+# | 4 | 2x, which is 4 | x + 1 in the place of x, so we get 6 |
+#
+# We will not try to repair these cases. But we must notice them, and raise an error.
 #
 # Plain autograd does just that in the first two rows. How does it know? Every tensor has a *version*,
 # `tensor._version`, which counts the changes that were made to it in place. A tensor and its
@@ -763,9 +785,9 @@ print("after its detach's too:", x._version)
 # is a tensor. Those versions must still be the same. This catches the third row. There `x` itself is
 # never saved, only `x + 1`, so plain autograd does not care. But our second run starts from `x`.
 #
-# **Check 2: both runs saved alike.** `pack` notes a short description of each tensor: its dtype, its
-# shape and its version. After the second run, we describe the collected tensors in the same way. The
-# two lists must be equal. This catches the other three rows:
+# **Check 2: both runs saved alike.** `pack` notes a short description of each tensor: its shape, its
+# version, and its number format, or *dtype*. After the second run, we describe the collected tensors
+# in the same way. The two lists must be equal. This catches the other three rows:
 #
 # | trial | `pack` noted | after the second run we find |
 # |---|---|---|
@@ -791,7 +813,7 @@ with mt.your_turn() as expect:
         (torch.zeros(2, 3), True, "only other values"),
         (torch.ones(3, 2), False, "another shape"),
         (torch.ones(2, 3, dtype=torch.float64), False, "another dtype"),
-        (torch.ones(2, 3).mul_(1), False, "a change in place behind it"),
+        (torch.ones(2, 3).mul_(1), False, "a higher version"),
     ]:
         same_text = str(my_describe(other)) == str(my_describe(ones))
         expect(same_text, alike, f"whether a tensor with {difference} is described alike")
@@ -895,7 +917,8 @@ tree_leaves((args, kwargs))
 # | `check` | compares the arguments' versions, and then the descriptions | 5 |
 #
 # One message mentions *autocast*, which is chapter 3's way to run some operations in 16 bits. Backward
-# is outside it, so the second run would save other dtypes.
+# runs outside it, so the second run would save other dtypes. So the page refuses to work under
+# autocast. Put the autocast inside `fn`, or use the library's `mt.recompute`, which handles it.
 
 
 # %% tags=["solution"] same_as="minitrain/simple/recompute.py"
@@ -1092,7 +1115,7 @@ assert held == [LAYERS // k + k - 1 for k in lengths], (
 # There are 64 / k regions, and each holds its input. At the peak, one region also has its other k − 1
 # tensors back. Short regions have too many inputs, and one long region brings everything back at once.
 #
-# A transformer's block is already a good region, since it saves 16 times as much as its input. So the
+# A transformer's block is already a good region, since its activations are 16 times its input. So the
 # usual choice is one region for each block.
 #
 # ### A real model
@@ -1185,17 +1208,25 @@ assert after.at_peak.by_kind["gradients"] > 0.8 * after.most("gradients"), (
 # the blocks. The other is to keep the results that are slowest to compute, and recompute the rest.
 # That is called *selective* recomputation.
 #
-# Our page cannot do that, so this experiment uses the library's larger version, `mt.Recompute`. With
-# `keep=["attention"]` it keeps the result of attention. With `"matmul"` too, it keeps those of the
-# linear layers, and repeats only light work such as the norms. We set both beside PyTorch's own
-# `checkpoint`, which repeats everything. Its `use_reentrant=False` picks the design with hooks, and
-# `True` would pick that of step 1.
+# A block has two kinds of heavy work: attention, and the matrix multiplications, or *matmuls*, of its
+# linear layers. All the rest is light, such as the *norms*, which only rescale a vector.
+#
+# Our page cannot choose what to keep. So this experiment uses the library's larger version,
+# `mt.Recompute`, which is told what to `keep`. We try three ways:
+#
+# | way | keeps | repeats |
+# |---|---|---|
+# | PyTorch's own `checkpoint` | only the input, as we do | everything |
+# | `keep=["attention"]` | the result of attention too | the matmuls, and the light work |
+# | `keep=["attention", "matmul"]` | the results of both | only the light work |
+#
+# `checkpoint` has two designs. `use_reentrant=True` is our step 1, and `False` is the one with hooks.
 #
 # We apply each of the three to the first 1, 2, 3 or 4 blocks of a four-block model. Times are noisy,
 # so the left panel also counts the multiplications that are repeated.
 #
-# **Predict.** With `checkpoint`, each of the first three blocks saves 8 MB. How much does the fourth
-# save?
+# **Predict.** With `checkpoint`, each of the first three blocks frees 8 MB. How much does the fourth
+# free?
 #
 # <details><summary>Show the answer</summary>
 #
@@ -1208,7 +1239,8 @@ assert after.at_peak.by_kind["gradients"] > 0.8 * after.most("gradients"), (
 ROUNDS = 3
 SMALL = mt.GPTConfig(layers=4, width=256, heads=4, context=256)
 
-# The multiplications that a block's second run does for each token.
+# The multiplications that a block's second run does for each token. Its linear layers have
+# 12 * width**2 weights. The last, with a third of them, is not run again: nothing saves its result.
 in_linear_layers, in_attention = 8 * SMALL.width**2, 2 * SMALL.context * SMALL.width
 ways = {
     "checkpoint": (partial(checkpoint, use_reentrant=False), in_linear_layers + in_attention),
@@ -1265,7 +1297,8 @@ assert line[-2] - line[-1] < (line[0] - line[1]) / 4, (
 #
 # Write your own helpers too, under new names such as `MyCall`, so that they do not replace the book's.
 # Run the cell as often as you like. It shows the first failure, and `print` and `breakpoint()` work
-# inside your code.
+# inside your code. If you prefer a file, name the function `recompute` there, and run
+# `minitrain course check FILE.py` in a terminal.
 
 
 # %%
