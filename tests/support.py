@@ -48,12 +48,8 @@ def gpt_configs(draw, dropout=(0.0,)):
 
 
 def chapter_script(chapter, name):
-    """Load the first attempts that a chapter makes on the way to the package's code."""
+    """Run a script in a chapter's folder, and return what it defines."""
     return SimpleNamespace(**runpy.run_path(str(ROOT / "chapters" / chapter / f"{name}.py")))
-
-
-def naive_version(chapter):
-    return chapter_script(chapter, "naive")
 
 
 def random_tokens(config, sequences=2):

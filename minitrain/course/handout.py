@@ -43,9 +43,6 @@ def reading_for(clone: Path, tasks: Sequence[Task], code: Tree) -> Tree:
     for folder in folders:
         page, notebook = f"chapters/{folder}/README.md", f"notebooks/{folder}.ipynb"
         text = source_of(tree, page)
-        for kind, path, _, _ in PASTED.findall(text):
-            if kind == "solution":
-                tree.pop(path, None)  # a script of first attempts
         outlines = load_outlines(clone / "chapters" / folder)
         text = PASTED.sub(partial(_listing, tasks=tasks, outlines=outlines), ANSWER.sub("", text))
         text = text.replace("\n\n", f"\n\n{NOTICE}\n\n", 1)  # under the title
@@ -66,7 +63,7 @@ def load_outlines(chapter: Path) -> dict[str, str]:
 
 
 def outline_key(pasted: re.Match[str]) -> str:
-    """Name a listing by its file and what it shows of it, as in "steps.py: First, Second"."""
+    """Name a listing by its file and what it shows of it, as in "zero3.py: Unit, Zero3"."""
     kind, path, more, _ = pasted.groups()
     if kind == "step":
         return "the changes to train.py"

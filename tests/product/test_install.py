@@ -42,8 +42,9 @@ COMMANDS = {
     ],
     "tensorboard": [f"minitrain train {TINY} --tensorboard", "tensorboard --inspect --logdir runs"],
     "course": [
-        "minitrain course verify --chapters 4 --only solutions",
         "minitrain course check page.py",
+        "cd clone",
+        "minitrain course verify --chapters 4 --only solutions",
     ],
     "test": ["python -m pytest clone/tests --collect-only --quiet"],
     "lab": [
@@ -102,13 +103,15 @@ def run(tmp_path, monkeypatch):
 
     def run(line, status=0):
         program, *arguments = shlex.split(line)
+        if program == "cd":
+            return monkeypatch.chdir(*arguments)
         command = [shutil.which(program, path=paths["scripts"]), *arguments]
         ended = subprocess.run(command, capture_output=True, text=True)
         assert ended.returncode == status, f"{line}\n{ended.stdout[-3000:]}{ended.stderr[-3000:]}"
         return ended.stdout + ended.stderr
 
     yield run
-    shutil.rmtree("env")
+    shutil.rmtree(tmp_path / "env")
 
 
 @pytest.mark.slow
@@ -123,7 +126,7 @@ def test_an_extra_alone_is_enough_for_its_commands(run, wheel, extra):
     )
     shutil.copytree(ROOT, "clone", ignore=shutil.ignore_patterns(".*", "build", "runs", "*.pyc"))
     shutil.copy(ROOT / "minitrain/simple/mixed_precision.py", "page.py")
-    needs_the_clone = any("clone" in line for line in COMMANDS[extra])
+    needs_the_clone = any("clone/" in line for line in COMMANDS[extra])
     package = "--editable ./clone" if needs_the_clone else wheel
     run(f"pip install {package}[{extra}]" if extra else f"pip install {package}")
     for line in COMMANDS[extra]:
