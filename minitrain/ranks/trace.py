@@ -127,8 +127,14 @@ def described(tensors: Sequence[Tensor]) -> str:
 
 
 def values_of(tensor: Tensor) -> str:
-    values = (f"{x:.4g}" if isinstance(x, float) else str(x) for x in tensor.flatten().tolist())
-    return f"[{', '.join(values)}]"
+    return f"[{', '.join(map(_number, tensor.flatten().tolist()))}]"
+
+
+def _number(x: float) -> str:
+    """Four digits are enough to follow, but 15000 should not turn into 1.5e+04."""
+    if not isinstance(x, float):
+        return str(x)
+    return f"{x:.0f}" if 1e4 <= abs(x) < 1e7 else f"{x:.4g}"
 
 
 def size_of(tensor: Tensor) -> str:
