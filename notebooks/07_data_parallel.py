@@ -157,7 +157,8 @@ mt.simulate(try_all_reduce, world_size=3).trace
 #
 # The table is the *trace*, a record of all that the ranks said to each other. It has a row for each
 # call, and a column for each rank. `gives` is what the rank put in, and `gets` is what it took out.
-# `holds` lists all the tensors that the rank had in memory when the call ended.
+# `holds` lists all the tensors that the rank had in memory when the call ended. Under the call's
+# name are the cell and the line that made it.
 #
 # One all-reduce is enough to mend our training. It gives a sum, so we divide by the world size.
 
@@ -205,7 +206,8 @@ mt.simulate(try_broadcast, world_size=3).trace
 # single number. `dist.reduce_scatter(total, chunks)` adds up the ranks' tensors, as all-reduce
 # does. But it *scatters* the sum: rank 0 gets only chunk 0 of it, rank 1 only chunk 1, and so on.
 #
-# The chunks go in as a list. The result is written into `total`, which has the size of one chunk.
+# The chunks go in as a list. We keep them as the rows of a matrix, and `list(matrix)` makes a list
+# of its rows. The result is written into `total`, which has the size of one chunk.
 #
 # **Predict.** What does rank 1 get?
 #
@@ -233,8 +235,8 @@ mt.simulate(try_reduce_scatter, world_size=3).trace
 # `dist.all_gather(chunks, own)` goes the other way. Each rank brings one chunk, and all of them
 # leave with all the chunks, in rank order. Nothing is added.
 #
-# It writes into a list of tensors. `list(matrix)` makes a list of the matrix's rows. Those are
-# *views*: they share the matrix's memory. So filling the list fills the matrix.
+# It writes into a list of tensors, and again we pass the rows of a matrix. Those are *views*: they
+# share the matrix's memory. So filling the list fills the matrix.
 
 
 # %%
@@ -254,7 +256,9 @@ mt.simulate(try_all_gather, world_size=3).trace
 # all-gather**. Notebooks 8 and 9 are built on this fact.
 #
 # **Your turn.** Return the sum of `vector` over all ranks, as a vector, using only those two
-# collectives. The world size divides the vector's length.
+# collectives. The world size divides the vector's length, so
+# `vector.view(dist.get_world_size(), -1)` cuts it into a matrix of chunks. The `-1` stands for
+# whatever length fits.
 
 
 # %%
@@ -325,9 +329,10 @@ show_failure(log_the_loss)
 # The rule is: **every rank makes the same collectives, in the same order, with tensors of the same
 # size.** Only the `print` belongs under the `if`.
 #
-# **Your turn.** Each rank has a vector with one loss for each of its tokens. The ranks may have
-# different numbers of tokens, and one may have none. Return the mean over all the tokens, as a
-# Python number, on every rank.
+# **Your turn.** A language model reads text in small pieces, called *tokens*, and has a loss for
+# each. Every rank has a vector with the losses of its own tokens. The ranks may have different
+# numbers of tokens, and one may have none. Return the mean over all the tokens, as a Python number,
+# on every rank. A collective takes only tensors, so put any number that has to travel into one.
 
 
 # %%
@@ -387,7 +392,8 @@ def all_reduce_at_rank_0_(tensor):
 mt.simulate(lambda: all_reduce_at_rank_0_(own_numbers()), world_size=3).trace
 
 # %% [markdown]
-# It works, but rank 0 is in every row. With a thousand ranks, 999 would queue up for it.
+# Here a row of the trace is one message: the sender `gives`, and the receiver `gets`. It works, but
+# rank 0 is in every row. With a thousand ranks, 999 would queue up for it.
 #
 # To share out the work, we seat the ranks in a circle, the *ring*. Each rank sends only to the next
 # one, on its right, and receives only from the one on its left. The last rank sends to rank 0,
@@ -563,7 +569,8 @@ def ring_all_reduce_(tensor: Tensor) -> None:
 
 # %% [markdown]
 # `mt.measure_traffic()` counts the bytes that a rank sends inside a `with` block. We use it to
-# compare our two all-reduces.
+# compare our two all-reduces. `mt.simulate(fn, x)` calls `fn(x)` on every rank, which is how we say
+# which one to run.
 #
 # **Predict.** With 16 ranks, how many times the tensor's size does the busiest rank send in each?
 #
@@ -751,9 +758,9 @@ show_failure(divide_too_early)
 #
 # - At the start, it broadcasts rank 0's parameters. It does the same for the *buffers*, which are a
 #   module's tensors that are not trained, such as running averages.
-# - It broadcasts `tensor.detach()`. That has the same memory, but autograd does not watch it.
-#   Otherwise autograd would take the broadcast for a part of the model, and warn in backward that
-#   it cannot differentiate it.
+# - It broadcasts `tensor.detach()`. That has the same memory, but is hidden from *autograd*, the
+#   part of PyTorch that records operations for backward. Otherwise autograd would take the
+#   broadcast for a part of the model, and warn in backward that it cannot differentiate it.
 # - Each hook starts an all-reduce. *Frozen* parameters, whose `requires_grad` is `False`, get no
 #   hook.
 # - The hook that runs last waits for all the handles, and divides. So when backward returns, the
@@ -797,8 +804,7 @@ def one_step(wrapper):
 mt.simulate(one_step, Hooks).trace
 
 # %% [markdown]
-# Three broadcasts, three all-reduces, and the ranks have equal weights. (`mt.simulate` passes any
-# further arguments on to the function, as it did `Hooks` here.)
+# Three broadcasts, three all-reduces, and the ranks have equal weights.
 #
 # But there is a trap. In some models, the data decides in which order the layers run. Below, rank 1
 # uses `b` before `a`. Its loss and its own gradients are the same as before.
@@ -1018,9 +1024,11 @@ class Buckets(Hooks):
 
 # %% [markdown]
 # We try the other order again, with one weight in each bucket. A second hook on each weight notes
-# how many buckets have left by then. Hooks run in the order in which they were registered, so it
-# runs after the wrapper's. `partial(note, name)` is the function `note` with its first argument
-# filled in.
+# how many buckets have left by then. It asks `mt.measure_traffic()`, whose `calls.total()` is the
+# number of collectives so far.
+#
+# Hooks run in the order in which they were registered, so this one runs after the wrapper's.
+# `partial(note, name)` is the function `note` with its first argument filled in.
 
 
 # %%
@@ -1044,8 +1052,9 @@ mt.simulate(watch_the_buckets).trace[3:]
 # once. Every row of the trace now pairs gradients of the same weight.
 #
 # Here is what buckets do for a GPT of six blocks, with 11 MB of weights. `mt.GPT` is chapter 1's
-# model. Backward goes through its blocks from 5 down to 0. So the messages that have left when it
-# reaches block 0 can travel while it still has work to do.
+# language model, and its *blocks* are the layers that it repeats. Backward goes through them from 5
+# down to 0. So the messages that have left when it reaches block 0 can travel while it still has
+# work to do. The function `watch` is there only to count those messages.
 
 # %% name="messages"
 CONFIG = mt.GPTConfig(layers=6, width=192, context=64)
@@ -1144,9 +1153,10 @@ results.trace[3:]
 #
 # ### Master weights
 #
-# In [notebook 5](05_master_weights.ipynb), the model's weights are fp16, and each has an fp32 copy,
-# its *master*. The optimizer steps the masters. Then `copy_to_model()` rounds them into the
-# weights.
+# In [notebook 5](05_master_weights.ipynb), the model's weights are *fp16*, floats of 16 bits. Those
+# are too coarse to take a small update. So each weight has a copy in the usual 32 bits, or *fp32*,
+# which is called its *master*. The class `MasterWeights` makes them. The optimizer steps the
+# masters. Then `copy_to_model()` rounds them into the weights.
 #
 # **Predict.** We make the masters, wrap the model, and take a step. Do the ranks have equal
 # weights?
@@ -1178,8 +1188,11 @@ mt.simulate(with_masters, lambda toy, _masters: Accumulating(toy))
 #
 # The hooks cannot move to the masters, though. Forward does not use a master, so backward never
 # reaches one. We keep each hook on its weight, and tell it which master to report, with
-# `partial(self.on_gradient, master)`. By then the master has its fp32 gradient, because
-# `MasterWeights` registered its own hook before ours.
+# `partial(self.on_gradient, master)`.
+#
+# How does a master get a gradient, then? `MasterWeights` hands it the weight's, in fp32, with the
+# help of a hook of its own. That hook was registered before ours, so the master's `.grad` is ready
+# when ours runs.
 #
 # ### A weight that gets no gradient
 #
@@ -1229,8 +1242,9 @@ _ = mt.simulate(try_a_callback, world_size=1)
 #
 # Normally a weight's hook runs once in a backward, however often forward used the weight. There is
 # one exception. A *checkpoint* saves memory by running a part of forward again during backward, as
-# in [notebook 6](06_recomputation.ipynb). A *reentrant* one does so with a small backward of its
-# own. So a weight that is used in two of them is finished twice.
+# in [notebook 6](06_recomputation.ipynb). A *reentrant* checkpoint then runs a small backward of
+# its own through that part. If a weight is used in two such checkpoints, each small backward
+# finishes it, so its hook runs twice.
 #
 # Here `c` has a factor of 5 in one checkpoint and 100 in another. Its gradient should be 105.
 
@@ -1262,14 +1276,14 @@ mt.simulate(two_checkpoints, Accumulating)
 # Five details are new:
 #
 # - `masters or weights` is the list of masters if there are any, and otherwise the list of weights.
-# - `MasterWeights` leaves a mark on each weight: it sets `grad_dtype` to `None`. So the wrapper can
-#   tell when you have forgotten to pass the masters.
+# - `MasterWeights` leaves a mark on each weight: it sets `grad_dtype`, the type that the gradient
+#   must have, to `None`. So the wrapper can tell when you have forgotten to pass the masters.
 # - A model may return several tensors, in tuples, lists or dicts. `tree_leaves` lists all that is
 #   inside.
 # - The loss might not come from the wrapper's output, and then no callback is queued. So `forward`
-#   also checks the set that the last backward has left.
-# - A hand-written backward function may return `None` as a gradient. The hook is still called, and
-#   we count that gradient as missing.
+#   begins by checking that the last backward has left `finished` empty.
+# - An operation can bring its own backward, as a `torch.autograd.Function`, and that may return
+#   `None` as a gradient. The hook is still called, and we count that gradient as missing.
 
 
 # %% tags=["solution"] same_as="minitrain/simple/data_parallel.py"
@@ -1372,7 +1386,8 @@ for trial in (without_b, two_checkpoints):
         print(f"\n{trial.__name__}: {error.original}")  # the exception that the rank raised
 
 # %% [markdown]
-# `mt.check` runs the course's tests on a class from a cell, in four graded stages.
+# `mt.check` runs the course's tests on a class from a cell. They come in four groups, the *graded
+# stages*, and the number after each is its points.
 
 # %%
 report = mt.check(DataParallel)
@@ -1388,6 +1403,8 @@ assert report.score == report.max_score, "the book's DataParallel should pass ev
 # - `training_batch`, which picks a step's sequences from the text. All ranks pick the same batch,
 #   and each keeps its own part. `split(n)` cuts a batch into parts of `n` sequences.
 # - `loss_share(model, micro_batch, n)`, which adds up the losses of the tokens and divides by `n`.
+#   We pass `own.tokens`, the number of tokens in this rank's part. So a rank's shares add up to its
+#   mean loss.
 # - `mt.AdamW`, the optimizer.
 #
 # A batch has two micro-batches. One rank runs them one after the other, and two ranks run one each.
@@ -1396,8 +1413,9 @@ assert report.score == report.max_score, "the book's DataParallel should pass ev
 #
 # <details><summary>Show the answer</summary>
 #
-# Not a single bit differs. Both runs add the same two gradients, and halving a float rounds
-# nothing.
+# Not a single bit differs. Both runs add the same two gradients. The single rank halves them first,
+# since it divides by twice as many tokens. The two ranks halve the sum. That comes to the same,
+# because halving a float rounds nothing.
 #
 # </details>
 
@@ -1482,9 +1500,9 @@ assert len({sent for _, _, sent, _ in rows}) == 1, "all sizes of bucket should s
 # on one laptop that hardly matters, since sending is just copying. It matters on a network, so we
 # pretend to have one: `slow_link` holds transfers back to so many gigabits per second.
 #
-# `mt.record_timeline` notes when a rank computes, sends and waits. These two tools follow only the
-# library's own transfers. So this one cell uses `mt.DataParallel`, the library's version of our
-# class.
+# `mt.record_timeline` notes when a rank computes, sends and waits. These two tools see only the
+# messages that minitrain's own classes send. So this one cell uses `mt.DataParallel`, minitrain's
+# version of our class.
 
 # %% figure="overlap" alt="Two timelines. With one bucket the rank waits for a long transfer after backward, and with small buckets the transfers run beneath backward."
 GIGABITS = 1
@@ -1546,8 +1564,11 @@ for size, timeline in timelines.items():
 # In the tests, every trainable parameter gets exactly one gradient in each backward. So the errors
 # of step 5 are up to you.
 #
-# Run the cell as often as you like, and take the stages one at a time. It shows the first failure,
-# with the ranks' last calls. `print` and `breakpoint()` work inside your methods.
+# Run the cell as often as you like, and take the graded stages one at a time. It shows the first
+# failure, with the ranks' last calls. `print` and `breakpoint()` work inside your methods.
+#
+# If you prefer a file, name the class `DataParallel` there, and run
+# `minitrain course check FILE.py` in a terminal.
 
 
 # %%

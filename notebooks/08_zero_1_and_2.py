@@ -89,9 +89,9 @@ def data_parallel_step():
 mt.simulate(data_parallel_step).trace
 
 # %% [markdown]
-# Each weight costs four numbers, which in fp32 is 16 bytes. And rank 1 holds the very same numbers
-# as rank
-# 0. With a thousand ranks there would be a thousand copies, and no room for a larger model.
+# Each weight costs four numbers: itself, its gradient and two moments. In *fp32*, PyTorch's usual
+# floats of 32 bits, that is 16 bytes. And rank 1 holds the very same numbers as rank 0. With a
+# thousand ranks there would be a thousand copies, and no room for a larger model.
 #
 # Does every rank have to step every weight?
 #
@@ -144,11 +144,13 @@ assert whole.equal(halves), "Adam should treat each element by itself"
 #
 # The simplest way is to deal out whole parameters. We take the largest first, and give each to the
 # rank that has the fewest elements so far. A rank's optimizer gets only the parameters that it
-# owns.
+# owns. That might be none, and an optimizer refuses an empty list. But it accepts an empty group of
+# parameters, written `[{"params": own}]`.
 #
 # After the step, only the owner has a parameter's new values. `dist.broadcast(tensor, owner)` is
 # the collective that copies the owner's tensor to everyone. We pass it `parameter.detach()`, which
-# has the same memory. That keeps autograd from taking the broadcast for a part of the model.
+# has the same memory. That hides the broadcast from *autograd*, the part of PyTorch that records
+# operations for backward.
 
 
 # %%
@@ -180,7 +182,8 @@ class OwnersAdamW:
 # loss is made so that its gradients are those of `own_gradient`.
 #
 # `DataParallel` is the class that notebook 7 built. It begins by broadcasting rank 0's parameters.
-# From then on, it averages the gradients during every backward.
+# From then on, it averages the gradients during every backward. It does so whether we call the
+# wrapper or the model inside it.
 
 
 # %%
@@ -205,14 +208,14 @@ def try_owners():
 mt.simulate(try_owners).trace[2:]  # without the two broadcasts at the start
 
 # %% [markdown]
-# Row 3 is the all-reduce of all nine gradients, with the bias's first. Then Adam's first step takes
-# 1 from each weight. Rank 0 does that for the matrix, and rank 1 for the bias. In rows 4 and 5,
-# each tells the other. (`holds` lists every tensor that a rank has, so it gets crowded. It is
-# enough to read `gives` and `gets`.)
+# Row 3 is the all-reduce of all nine gradients, with the bias's first. Adam's first step moves a
+# weight by the learning rate, however large its gradient is. So it takes 1 from each weight. Rank 0
+# does that for the matrix, and rank 1 for the bias. In rows 4 and 5, each tells the other. (`holds`
+# lists every tensor that a rank has, so it gets crowded. It is enough to read `gives` and `gets`.)
 #
 # To see what this saves, we need a larger model. `mt.GPT` is chapter 1's. This one has four
 # *blocks*, which are its repeated layers, and a large *embedding*, the table that has a vector for
-# each token.
+# each *token*, or piece of text.
 #
 # We will put each of our steps through the same trial. It takes one training step, and compares the
 # weights with those of plain data parallelism. `mt.measure_traffic()` counts the collectives, and
@@ -469,7 +472,8 @@ with mt.your_turn() as expect:
 # - `gather_weights` runs after the optimizer's step, and copies everybody's shards into the
 #   weights.
 #
-# `weight.data` and `torch.no_grad()` both keep autograd from recording what we do.
+# `weight.data` is the weight's values, hidden from autograd as with `detach()`. `@torch.no_grad()`
+# hides a whole function from it.
 
 
 # %% tags=["solution"]
@@ -535,10 +539,11 @@ show_trial(with_shards)
 # %% [markdown]
 # The moments are shared out evenly. This is ZeRO's stage 1.
 #
-# Each half of an all-reduce should send 1.4 MB, which would add up to just what plain data
-# parallelism sends. The reduce-scatter shows twice that. The cause is *gloo*, the library that
-# PyTorch uses to connect CPUs: its reduce-scatter sends as much as a whole all-reduce. Notebook 7's
-# ring does not have that fault.
+# In each collective, a rank has to send the other rank one of two chunks. That is half of the
+# model, or 1.4 MB. So the two together should send just what plain data parallelism does. But the
+# reduce-scatter shows twice its share. The cause is *gloo*, the library that PyTorch uses to
+# connect CPUs: its reduce-scatter sends as much as a whole all-reduce. The reduce-scatter that
+# notebook 7 built by hand does not have that fault.
 #
 # ## Step 3: reduce during backward
 #
@@ -975,7 +980,8 @@ with mt.your_turn() as expect:
 #
 # </details>
 #
-# `Zero2` does that at its start, in the middle of three other jobs:
+# The finished class is `Zero2`, which does stage 1 as well if you pass `stage=1`. Its `__init__`
+# sorts the weights like that, and has three other jobs:
 #
 # - First it broadcasts rank 0's parameters, so that all ranks cut the same weights. It also
 #   broadcasts the *buffers*, which are a module's tensors that are not trained.
@@ -1045,7 +1051,9 @@ class Zero2:
 
 # %% [markdown]
 # Here is a complete training step, with the toy in fp16. Look at the order of the calls. The trace
-# has two broadcasts, the reduce-scatter, the all-reduce for the norm, and the all-gather.
+# has two broadcasts, the reduce-scatter, the all-reduce for the norm, and the all-gather. The
+# ranks' squares add up to 1,140, so the norm is about 34. That is below our limit of 100, and
+# nothing is clipped.
 
 
 # %%
@@ -1161,7 +1169,7 @@ for name, by_kind in holdings.items():
 # can add them up in `.grad` and send only the total, if the earlier passes run under
 # `with model.no_sync():`.
 #
-# We measure our class, and also `mt.Sharded`, the library's version of it. That one has a
+# We measure our class, and also `mt.Sharded`, minitrain's own version of it. That one has a
 # reduce-scatter of its own, without gloo's double traffic. It makes the calls to reduce and to
 # gather by itself. `tuning=None` turns off its tricks for speed, which belong to chapter 10.
 #
@@ -1172,7 +1180,8 @@ for name, by_kind in holdings.items():
 #
 # With a good reduce-scatter, stage 1 never sends more, and with one micro-batch neither does
 # stage 2. But stage 2 keeps no full gradient to add to, so it reduces after every micro-batch.
-# Eight reduce-scatters and an all-gather are nine halves of an all-reduce.
+# Eight reduce-scatters and an all-gather are nine halves of an all-reduce, so it sends 4.5 times as
+# much.
 #
 # </details>
 
@@ -1230,8 +1239,9 @@ assert all(abs(x - (m + 1) / 2) < 0.02 for m, x in zip(MICRO_BATCHES, stage_2, s
 )
 
 # %% [markdown]
-# So stage 1 is free, and stage 2 buys its memory with traffic as soon as there are several
-# micro-batches.
+# In the right panel, stage 1 lies on the line of data parallelism, so it costs no traffic. Stage 2
+# buys its memory with traffic as soon as there are several micro-batches. In the left panel both
+# lie higher, because each of gloo's reduce-scatters counts double.
 #
 # ### Another way to cut
 #
@@ -1270,8 +1280,9 @@ assert len(matrices["out"].unique()) < WORLD_SIZE and loads.min() > 0.8 * loads.
 )
 
 # %% [markdown]
-# A cut can fall in the middle of a row, and most ranks have nothing of `out`. An element-wise
-# optimizer does not mind. Any layout will do, as long as a gradient is cut just like its weight.
+# A cut can fall in the middle of a row, and most ranks have nothing of the small matrix called
+# `out`. An element-wise optimizer does not mind. Any layout will do, as long as a gradient is cut
+# just like its weight.
 #
 # ## Your turn: the whole class
 #
@@ -1296,13 +1307,17 @@ assert len(matrices["out"].unique()) < WORLD_SIZE and loads.min() > 0.8 * loads.
 # 5. **Clipping.** The function takes any iterable of parameters, some perhaps without a gradient.
 #    It multiplies all the gradients by one factor, so that their norm over all ranks is at most
 #    `max_norm`. It never makes them larger, and a gradient of zero stays zero. It returns the norm
-#    that they had.
+#    that they had, as a number or a tensor.
 #
 # The tests do not ask for the shards' dimensions, the mark `has_shards`, or the new
-# `model.zero_grad`.
+# `model.zero_grad`. Nor do they leave a trainable weight unused, so the zeros for a missing
+# gradient are up to you.
 #
 # Run the cell as often as you like, and take the graded stages one at a time. It shows the first
 # failure, with the ranks' last calls. `print` and `breakpoint()` work inside your methods.
+#
+# If you prefer a file, use the names `Zero2` and `clip_grad_norm_` there, and run
+# `minitrain course check FILE.py` in a terminal.
 
 
 # %%
@@ -1400,7 +1415,7 @@ assert same, "sharding should change where the numbers are kept, and not one of 
 
 # %% [markdown]
 # Do not expect sharding to be quicker here. This model computes very little, so a step is mostly
-# messages, and our class waits for each of its own.
+# messages. And our class stands still during each message, where DDP goes on with backward.
 #
 # Two ranks can save only so much memory, and more ranks save more. But every rank still holds all
 # the weights, so the model has to fit on each. [Notebook 9](09_zero_3.ipynb) shards those too.
