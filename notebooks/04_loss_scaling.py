@@ -9,8 +9,9 @@
 # %% [markdown]
 # # 4. Loss scaling
 #
-# fp16 is a 16-bit number format. It halves the memory of fp32, and GPUs multiply it much faster.
-# But it rounds very small numbers to zero, and gradients are often very small.
+# PyTorch usually stores a number in 32 bits, in a format called fp32. The format fp16 has only 16.
+# It takes half the memory, and GPUs multiply it much faster. But it rounds very small numbers to
+# zero, and gradients are often very small.
 #
 # In this notebook you rescue those gradients with one multiplication. You start with a single
 # number, and end with a class that does what PyTorch's `GradScaler` does.
@@ -91,10 +92,13 @@ assert weights.grad.equal(GRADIENTS), "a scale of 1,024 should bring all three g
 
 # %% [markdown]
 # That is the whole idea. The factor is called the *loss scale*, and dividing by it is *unscaling*.
-# We always choose a power of two. It changes only a number's exponent, so it rounds nothing.
 #
-# Here are the same lines as a function that takes a whole training step. A parameter that the loss
-# did not use has a `.grad` of `None`, so we pass over it.
+# We always choose a power of two. A number is stored as some digits times a power of two, whose
+# *exponent* is stored beside them. Our scale changes only that exponent, so it rounds nothing.
+#
+# Here are the same lines as a function that takes a whole training step. An optimizer keeps its
+# parameters in `param_groups`. A parameter that the loss did not use has a `.grad` of `None`, so we
+# pass over it.
 
 
 # %%
@@ -110,8 +114,11 @@ def static_step(loss, optimizer, scale):
 
 
 # %% [markdown]
-# **Predict.** Adam's first step moves a weight from 1.0 to 0.9, however small its gradient is,
-# unless that is zero. What happens to our three weights at a scale of 1, of 2¹⁰ and of 2¹⁶?
+# We try it with the optimizer Adam. Its first step divides each gradient by that gradient's own
+# size, plus a tiny `eps`. We make `eps` far smaller than any of our gradients.
+#
+# **Predict.** At a learning rate of 0.1, that step moves a weight from 1.0 to 0.9, unless its
+# gradient is zero. What happens to our three weights at a scale of 1, of 2¹⁰ and of 2¹⁶?
 #
 # <details><summary>Show the answer</summary>
 #
@@ -168,8 +175,8 @@ with mt.your_turn() as expect:
 #
 # For that we split `static_step` into methods, with room between them:
 #
-# - `scale` multiplies the loss. It converts the loss to fp32 first, since 5 times 65,536 would
-#   overflow in fp16.
+# - `scale` multiplies the loss. It converts the loss to fp32 first, since the product may be too
+#   large for fp16. A loss of 5 at a scale of 2¹⁶ would be.
 # - `unscale_` divides the gradients, and returns whether all are finite. As in PyTorch, the `_` says
 #   that it works in place.
 # - `update` is told that verdict. It does nothing with it yet.
@@ -351,8 +358,10 @@ with mt.your_turn() as expect:
 # *ranks*, train one model together. Each holds a part of the gradients, so perhaps only one of them
 # sees an overflow.
 #
-# `mt.simulate(fn)` runs a function as two ranks, and returns a list of their two results. Inside the
-# function, `dist.get_rank()` is 0 on one and 1 on the other. We give rank 1 an overflow.
+# `mt.simulate(fn)` runs a function as two ranks, and returns a list of their two results. Inside
+# the function, `dist.get_rank()` is 0 on one and 1 on the other. Any further arguments of
+# `mt.simulate` are passed on to the function, and each rank gets its own copy of them. We give rank
+# 1 an overflow.
 
 
 # %%
@@ -423,8 +432,9 @@ with mt.your_turn() as expect:
 #
 # - `dist.is_initialized()` says whether there are other ranks. A lone process must not call
 #   `all_reduce`.
-# - The count is a tensor, on the same device as the parameters. It is read only once, with `item()`.
-#   On a GPU, each read has to wait for all the work before it.
+# - The count is a tensor, on the same device as the parameters. It is read only once, with
+#   `item()`. On a GPU, each read has to wait for all the work before it. On a tensor, `~` means
+#   "not".
 # - `model.parameters()` is a generator, which can be read only once. So we make a list of it.
 
 
@@ -494,8 +504,10 @@ assert report.score == report.max_score, "the book's LossScaler should pass ever
 # %% [markdown]
 # ## A real model
 #
-# Why would real gradients be as small as 2⁻³⁰? The loss is a mean over all the tokens in a batch. So
-# every gradient in backward is divided by their number, which for Llama 2 was four million.
+# Why would real gradients be as small as 2⁻³⁰? A language model reads text in small pieces, called
+# *tokens*, and has a loss for its guess at each. The loss of a batch is the mean over all its
+# tokens. So every gradient in backward is divided by their number, which for Llama 2 was four
+# million.
 #
 # A batch like that would take a laptop minutes. So we compute only a small part of it, a
 # *micro-batch* of 512 tokens, and divide its loss by four million. Afterwards we multiply its
@@ -557,6 +569,10 @@ def train(scaler, half=True, batch_tokens=BATCH_TOKENS, steps=STEPS):
 # of every linear layer's output. These are what backward passes from layer to layer, so under
 # autocast they would be fp16.
 #
+# To get at them we use two *hooks*, which are functions of ours that PyTorch calls.
+# `register_forward_hook` has it call `record` with each output of a layer. `register_hook` has it
+# hand us that output's gradient, during backward.
+#
 # **Predict.** What share of them is too small for fp16 with 512 tokens per step? With four million?
 #
 # <details><summary>Show the answer</summary>
@@ -608,9 +624,10 @@ assert toy < 0.05 and large > 0.9 and scaled < 0.001, (
 )
 
 # %% [markdown]
-# The grey bands are what fp16 can hold. In the lighter one, its numbers have fewer digits. The hump
-# is about twenty powers of two wide, and fp16 has room for forty. It is just in the wrong place.
-# Dividing by more tokens slides it to the left, and scaling slides it back.
+# The grey bands are what fp16 can hold. The numbers in the lighter one are called *subnormal*, and
+# have fewer digits. The hump is about twenty powers of two wide, and fp16 has room for forty. It is
+# just in the wrong place. Dividing by more tokens slides it to the left, and scaling slides it
+# back.
 #
 # ### A run that fails, and its rescue
 #
@@ -665,7 +682,11 @@ assert abs(final["toy batch, not scaled"] - final["fp32"]) < 0.03, (
 )
 
 # %% [markdown]
-# With a toy batch there is nothing to see. That is how this bug gets through small tests.
+# The printed numbers are the mean losses of the last 30 steps. Their unit, the *nat*, says only
+# that the loss uses the natural logarithm.
+#
+# With a toy batch, the unscaled run ends just where fp32 does. That is how this bug gets through
+# small tests.
 #
 # ### The sawtooth
 #
@@ -676,9 +697,10 @@ assert abs(final["toy batch, not scaled"] - final["fp32"]) < 0.03, (
 #
 # <details><summary>Show the answer</summary>
 #
-# They meet at the ceiling, and keep bumping against it. The high start pays one skipped step for
-# each halving. The low start climbs for 120 steps, and loses gradients on the way. With the usual
-# interval it would climb for 48,000. So it is better to guess high.
+# They meet at the ceiling, the highest scale that does not overflow, and keep bumping against it.
+# The high start pays one skipped step for each halving. The low start climbs for 120 steps, and
+# loses gradients on the way. With the usual interval it would climb for 48,000. So it is better to
+# guess high.
 #
 # </details>
 
@@ -717,11 +739,17 @@ assert abs(found[40] - found[8]) <= 1, (
 # - It keeps its scale in the attribute `loss_scale`.
 # - `scale(loss)` returns the loss in fp32, times the scale.
 # - `unscale_(parameters)` divides each gradient that there is. It returns `True` if all of them are
-#   finite on all ranks, and `False` if not.
-# - `update(finite)` follows the three rules of step 4.
+#   finite on all ranks, and `False` if not. It must also work in a lone process, where
+#   `dist.is_initialized()` is `False`.
+# - `update(finite)` doubles the scale after `growth_interval` finite steps in a row, and halves it
+#   after an overflow. Either change starts the count again. An overflow at a scale of 1 raises
+#   `FloatingPointError`.
 #
 # Run the cell as often as you like. It shows the first failure, on the smallest input that fails.
 # `print` and `breakpoint()` work inside your methods.
+#
+# You can also write in a file, and check it with `minitrain course check FILE.py` in a terminal.
+# The file needs its own imports, and the book's name for the class, `LossScaler`.
 
 
 # %%

@@ -130,8 +130,9 @@ with mt.your_turn() as expect:
 #
 # <details><summary>Show the answer</summary>
 #
-# Only for the large ones. After one step, the second moment is a thousandth of the gradient's square.
-# For a gradient below about 0.005, that is zero in fp16. Adam divides by zero, and the step is infinite.
+# Only for the large ones. The second moment starts at zero, and each step moves it a thousandth of
+# the way to the gradient's square. So after one step it is a thousandth of that square. For a
+# gradient below about 0.005, that is zero in fp16. Adam divides by zero, and the step is infinite.
 #
 # </details>
 
@@ -271,9 +272,11 @@ after_adam = weights_after(torch.optim.Adam, 0.001, [0.0, 0.001, 1.0], steps=1)
 print("Adam on the gradients 0, 0.001 and 1:", after_adam)
 
 # %% [markdown]
-# Both are cured. But there is one more running total in training. A batch that is too large for memory
-# is cut into *micro-batches*. Each has its own backward, and autograd adds up their gradients in `.grad`.
-# The optimizer steps once, after the last.
+# Both are cured. The five updates make 1.0015, and the nearest number in fp16 is 1.002.
+#
+# But there is one more running total in training. A batch that is too large for memory is cut into
+# *micro-batches*. Each has its own backward, and autograd adds up their gradients in `.grad`. The
+# optimizer steps once, after the last.
 #
 # **Predict.** In bf16, we run 300 micro-batches, each with a gradient of 1. What reaches the master?
 #
@@ -392,9 +395,12 @@ class Hooked(AddsInFp32):
 
 
 # %% [markdown]
-# To see the difference, we run two micro-batches through 20 layers. A hook of our own adds up the bytes
-# of all the gradients, each time that backward finishes one. Hooks run in the order in which they were
-# registered, so ours sees each gradient before it is moved.
+# To see the difference, we run two micro-batches through 20 layers. A hook of our own adds up the
+# bytes of all the gradients, each time that backward finishes one. Hooks run in the order in which
+# they were registered, so ours sees each gradient before it is moved.
+#
+# Without the hook that moves, we expect 2 + 4 bytes per parameter. With it, only one layer of the
+# 20 has a half gradient at any time, so we expect 0.1 + 4.
 
 
 # %% name="weighing"
@@ -538,8 +544,8 @@ print("masters:", [round(master.item(), 3) for master in masters.parameters()])
 # ## Step 5: one gradient for both
 #
 # Most training loops have two lines that act on the *model's* gradients. `model.zero_grad()` clears
-# them. `clip_grad_norm_(model.parameters(), 1.0)` *clips* them: it scales them down if their length is
-# over 1.
+# them. `clip_grad_norm_(model.parameters(), 1.0)` *clips* them: it takes them all as one long
+# vector, and scales that down if its length is over 1.
 #
 # **Predict.** A gradient of 5 arrives, and we clip the model's gradients to 1. Then we call
 # `model.zero_grad()`, and a gradient of 2 arrives. What does the master have at those two moments?
@@ -633,9 +639,9 @@ thermometer.celsius = 0
 print("setting it to 0 makes kelvin", thermometer.kelvin)
 
 # %% [markdown]
-# **Your turn.** A master will be a subclass of `nn.Parameter`, with an attribute `weight` that is set
-# just after it is made. Give it a property `grad`, which reads and sets `self.weight.grad`. The half
-# that reads is begun. Add the half that sets.
+# **Your turn.** A master will be a subclass of `nn.Parameter`, with an attribute `weight` that is
+# set just after it is made. Give it a property `grad`, which reads and sets `self.weight.grad`.
+# Fill in the method that reads, and add the one that sets.
 
 
 # %%
@@ -717,9 +723,9 @@ def refuse_gradient(_gradient: Tensor) -> None:
 
 
 # %% [markdown]
-# The second detail is about the last bits. A half weight can be sent an fp32 gradient, as when it is
-# multiplied by an fp32 tensor. Autograd normally rounds that to the weight's type. Without a
-# `grad_dtype`, it does not:
+# The second detail is about the last bits. A half weight can be sent an fp32 gradient, as when it
+# is multiplied by an fp32 tensor. Autograd normally rounds that to the weight's type. With
+# `grad_dtype` set to `None`, it does not:
 
 # %%
 for grad_dtype in (torch.bfloat16, None):
@@ -814,7 +820,8 @@ assert report.score == report.max_score, "the book's MasterWeights should pass e
 #
 # The parts come from chapters 1 and 3:
 #
-# - `mt.GPT` is the model, and `mt.AdamW` the optimizer. The text is Python's standard library.
+# - `mt.GPT` is the model, and `mt.AdamW` the optimizer. The text is Python's standard library. The
+#   model reads it in small pieces, called *tokens*.
 # - `training_batch` picks a step's sequences from the text. `validation_batch` picks a fixed set.
 # - `accumulate_gradients` runs forward and backward, in micro-batches of a given size. `evaluate`
 #   computes only the loss.
@@ -837,9 +844,9 @@ python, capitals = encode(standard_library()), encode(standard_library().upper()
 pretrained = pretrain(python)
 
 # %% [markdown]
-# We want to see the lost updates alone, without Adam's infinities. So every run keeps its moments in
-# fp32. A run "without masters" does have them, but rounds them after each step. So they remember no
-# more than the weights do.
+# We want to see the lost updates alone, without Adam's infinities. So every run keeps its moments
+# in fp32. A run "without masters" does have them, but rounds them after each step. So they remember
+# no more than the weights do. A run's *progress* is how far its loss falls.
 #
 # **Predict.** The learning rate is 10⁻⁵. How much of fp32's progress does each format make without
 # masters?
@@ -993,9 +1000,13 @@ assert short_fp16.at_peak.total > short_fp32.at_peak.total, (
 # 3. **Back into the model.** `copy_to_model()` rounds each master into its own weight. It changes
 #    neither the masters nor the frozen weights.
 #
-# The two extra hooks of the page are not graded. Write your own helpers too, under new names such as
-# `MyMaster`, so that they do not replace the book's. Run the cell as often as you like. It shows the
-# first failure, and `print` and `breakpoint()` work inside your methods.
+# The page's hooks `refuse_gradient` and `round_to_dtype` are not graded. Write your own helpers
+# too, under new names such as `MyMaster`, so that they do not replace the book's. Run the cell as
+# often as you like. It shows the first failure, and `print` and `breakpoint()` work inside your
+# methods.
+#
+# You can also write in a file, and check it with `minitrain course check FILE.py` in a terminal.
+# The file needs its own imports, and the book's name for the class, `MasterWeights`.
 
 
 # %%

@@ -13,8 +13,8 @@
 # several devices have to share the work on that sequence. In *tensor parallelism*, each of them
 # keeps a slice of every weight matrix, and does a part of every matrix multiplication.
 #
-# In this notebook you start by cutting a matrix of four numbers in two. You end with a whole Llama
-# that is split over several processes.
+# In this notebook you start by cutting a matrix of four numbers in two. You end with a whole
+# language model, a Llama, that is split over several processes.
 # [Chapter 18](../chapters/18_tensor_parallel/README.md) goes on to the costs and the pitfalls.
 #
 # Run the cells in order. At **Predict**, guess before you run. At **Your turn**, fill in a blank
@@ -24,6 +24,8 @@
 
 # %%
 import math
+import statistics
+import time
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -65,6 +67,9 @@ F.linear(X, WEIGHT)
 # the function, `dist.get_rank()` is 0 on one and 1 on the other. So each can pick its own half of a
 # tensor.
 #
+# Later we will write `mt.simulate(fn, a, b)`, which calls `fn(a, b)` on each rank. Adding
+# `world_size=4` gives four ranks.
+#
 # The first way to cut gives each rank some of the **outputs**. That is dimension 0 of the weight.
 
 
@@ -83,10 +88,11 @@ mt.simulate(lambda: F.linear(X, own(WEIGHT, 0)))
 # a slice of `X`. But it makes only one term of each output, and the terms have to be added up.
 #
 # `dist.all_reduce(tensor)` does that. It replaces a tensor, in place, with its sum over all the
-# ranks. It is a *collective*: every rank must call it, and each waits there for the others. The
-# `trace` of a simulation has a row for each collective. It shows what each rank gives, what it
-# gets, and what tensors it holds afterwards. In this notebook, the lines to follow are `gives` and
-# `gets`.
+# ranks. It is a *collective*: every rank must call it, and each waits there for the others.
+#
+# The `trace` of a simulation has a row for each collective. It shows what each rank gives, what it
+# gets, and what tensors it holds afterwards. Every tensor is shown as a flat list, even a matrix.
+# In this notebook, the lines to follow are `gives` and `gets`.
 
 
 # %%
@@ -109,8 +115,9 @@ mt.simulate(by_inputs).trace
 #
 # ## Step 1: an MLP
 #
-# An MLP is two linear layers, `up` and `down`, with an activation function between them. We would
-# like to split it with a single all-reduce, at the end. There are two ways to begin.
+# An *MLP*, or multilayer perceptron, is here two linear layers, `up` and `down`, with an activation
+# function between them. We would like to split it with a single all-reduce, at the end. There are
+# two ways to begin.
 #
 # Autograd knows nothing about `all_reduce`. For now we hand it `y.detach()`. That shares its memory
 # with `y`, so `y` changes behind autograd's back.
@@ -399,9 +406,10 @@ print("a copy: ", matrix.untyped_storage().nbytes(), "bytes")
 # So `keep_slice` has to make a copy. It does that with `torch.cat`, because it may have several
 # pieces to join.
 #
-# Some layers are *fused*: they are really three layers, stacked into one matrix. Attention's
-# queries, keys and values are often made like that. A rank needs its share of each of the three. So
-# we first `chunk` the weight into its `parts`, and then take a share of each part with
+# Some layers are *fused*: they are really three layers, stacked into one matrix. The three layers
+# at the start of attention, which we meet in step 7, are often made like that. Their results are
+# called queries, keys and values, or *qkv*. A rank needs its share of each of the three. So we
+# first `chunk` the weight into its `parts`, and then take a share of each part with
 # `narrow(dim, start, length)`.
 #
 # Last, we mark the weight with an attribute of our own, `is_split`. Later steps will need to tell
@@ -884,7 +892,9 @@ print(mt.simulate(traffic_of_the_loss)[0])
 # %% [markdown]
 # ## Step 7: a whole Llama
 #
-# `mt.Llama` is the model of chapter 13. This is all that we need to know of it:
+# `mt.Llama` is the model of chapter 13. Between its embedding and its head is a stack of *blocks*,
+# which are all built alike. Each block has an MLP, and an *attention* that lets each token draw on
+# the tokens before it. This is all that we need to know of the parts:
 #
 # | part | what it is | how we split it |
 # |---|---|---|
@@ -1075,7 +1085,8 @@ for dtype in (torch.float32, torch.float64):
 #
 # The optimizer needs no change, since it updates each number on its own. But most training loops
 # also *clip*. They take all the gradients as one long vector, and find its length, or *norm*. If
-# that is above a limit, they shrink all the gradients by the same factor.
+# that is above a limit, they shrink all the gradients by the same factor. (This norm is a number,
+# and has nothing to do with the layers that are called norms.)
 #
 # Say that one weight is sliced, and has a gradient of 2 on rank 0, and of 3 on rank 1. Another
 # weight is whole, and has a gradient of 6 on both. The true norm is √(2² + 3² + 6²) = 7. We try
@@ -1259,7 +1270,9 @@ for depth in (1, 2, 3):
 #
 # <details><summary>Show the answer</summary>
 #
-# From about 330. The model has 758,912 gradients, and we all-reduce 18 × 128 + 3 numbers per token.
+# From about 330. Our four blocks take 16 all-reduces, and the embedding and the head take two more.
+# Each has 128 numbers per token. With the loss's three, that makes 18 × 128 + 3 = 2,307 per token.
+# The model has 758,912 gradients, which is about 330 times as many.
 #
 # </details>
 
@@ -1334,29 +1347,38 @@ for seeds in ([0, 0], [1, 1], [0, 1]):
 #    that it is given. Such a tensor may be contiguous on one rank and not on another.
 # 2. **Layers.** After `my_split_layers`, the module gives the same result as before, on every rank.
 #    A column keeps its share of the outputs, in each of its `parts`. The row keeps its share of the
-#    inputs. Shares are those of `share_of`, and the rest of the memory is freed. Layers may have
-#    biases, and parameters keep their names. Forward takes one all-reduce and backward takes one,
-#    however many columns there are. The tests do not ask for `check_region`.
+#    inputs. The shares are in the order of the ranks, and the first ranks take one more each if
+#    some are left over. The rest of the memory is freed. Layers may have biases, and parameters
+#    keep their names. Forward takes one all-reduce and backward takes one, however many columns
+#    there are. The tests do not ask for `check_region`.
 # 3. **The vocabulary.** `my_split_embedding` keeps a share of the rows, and frees the rest. The
 #    embedding still returns whole vectors, and its `padding_idx` still gets no gradient.
 #    `my_split_cross_entropy` returns each target's loss, in the shape of `targets`, and 0 for a
 #    target of −100. It works in fp32 unless the logits are wider. Logits may be huge, and only
 #    three or four numbers per token may be sent. Both raise `IndexError` for a token that is
 #    outside the vocabulary.
-# 4. **A Llama.** `my_split_llama` starts from the weights of the group's first rank, and follows
-#    the table of step 7. The model then returns this rank's share of the logits, whether its head
-#    is tied or not. If `config.kv_heads` does not divide among the ranks, raise a `ValueError`. It
-#    lists the world sizes that would do, smallest first.
+# 4. **A Llama.** `my_split_llama` starts from the weights of the group's first rank, and splits
+#    `token_embedding` and `head`. In each of the `blocks`, `attention` has the columns `query`,
+#    `key` and `value`, and the row `out`. The `mlp` has the columns `gate` and `up`, and the row
+#    `down`. The head's input comes from `final_norm`, and a tied `head` is `None`. The model then
+#    returns this rank's share of the logits, whether its head is tied or not. If `config.kv_heads`
+#    does not divide among the ranks, raise a `ValueError`. It lists the world sizes that would do,
+#    smallest first.
 # 5. **Dropout.** If `config.dropout` is above 0, attention gets other masks on each rank, in each
 #    block and in each call. That holds even if the model was in eval mode when it was split.
 #    Afterwards the ranks' generators are in step. A recomputation gets the same masks again.
 # 6. **Clipping.** `my_squared_norm` returns the square of the unsplit gradient's norm, as a float64
-#    tensor. Some weights may have no gradient, and some gradients may be in fp16.
-#    `my_clip_grad_norm_` takes any iterable. It multiplies the gradients by
-#    `max_norm / (norm + 1e-6)` if that is below 1, and returns the norm.
+#    tensor. It has to tell slices from whole weights, so mark each weight that you slice. Some
+#    weights may have no gradient, and some gradients may be in fp16. `my_clip_grad_norm_` takes any
+#    iterable. It multiplies the gradients by `max_norm / (norm + 1e-6)` if that is below 1, and
+#    returns the norm.
 #
 # Run the cell as often as you like. It shows the first failure. `print` and `breakpoint()` work
 # inside your code, and [the manual](../docs/debugging.md) has more on debugging ranks.
+#
+# You can also write in a file, and check it with `minitrain course check FILE.py` in a terminal.
+# The file needs its own imports, and the book's names: `CopyToRanks`, `split_layers` and so on,
+# without the `My` or `my_`.
 
 
 # %%
@@ -1433,17 +1455,19 @@ chosen_split = my_split_llama if has_passed else split_llama
 chosen_loss = my_split_cross_entropy if has_passed else split_cross_entropy
 
 
-def with_the_page():
-    """Return the all-reduces of one step, and the gradient of the first norm."""
-    model, (inputs, targets) = new_llama(tied=False), random_text(128)
+def with_the_page(model, inputs, targets):
+    """Split the model. Return a function that takes a step, and the all-reduces of one step."""
     chosen_split(model)
-    with mt.measure_traffic() as traffic:
+
+    def step():
         chosen_loss(model(inputs), targets, CONFIG.vocab_size).mean().backward()
-    return traffic.calls.total(), model.blocks[0].attention_norm.weight.grad
+
+    with mt.measure_traffic() as traffic:
+        step()
+    return step, traffic.calls.total()
 
 
-def with_stock():
-    model, (inputs, targets) = new_llama(tied=False), random_text(128)
+def with_stock(model, inputs, targets):
     plan = {
         "token_embedding": stock.RowwiseParallel(input_layouts=Replicate()),
         "head": stock.ColwiseParallel(output_layouts=Shard(-1), use_local_output=False),
@@ -1454,24 +1478,51 @@ def with_stock():
         plan[f"blocks.*.{name}"] = stock.RowwiseParallel()
     stock.parallelize_module(model, init_device_mesh("cpu", (2,)), plan)
 
+    def step():
+        with stock.loss_parallel():
+            F.cross_entropy(model(inputs)[0], targets[0]).backward()
+
     warnings.filterwarnings("ignore", "Full backward hook")  # it is about the counter's own hooks
-    with CommDebugMode() as counter, stock.loss_parallel():
-        F.cross_entropy(model(inputs)[0], targets[0]).backward()
-    return counter.get_total_counts(), model.blocks[0].attention_norm.weight.grad
+    with CommDebugMode() as counter:
+        step()
+    return step, counter.get_total_counts()
 
 
 # %% [markdown]
-# We give PyTorch's version real ranks. `mt.Ranks(2)` starts two processes, and its `run` works like
-# `mt.simulate`. Our traffic meter cannot see PyTorch's all-reduces, so those are counted by its own
-# `CommDebugMode`.
+# Our traffic meter refuses the collectives of PyTorch's version. They are of another kind, for
+# which it has no formula, so it raises an error. We count them with PyTorch's own `CommDebugMode`.
+#
+# Simulated ranks take turns, so they are no good for timing. Both sides get real ranks:
+# `mt.Ranks(2)` starts two processes, and its `run` works like `mt.simulate`.
+#
+# Counting slows a step down, so we time seven more steps, and take the middle time.
+# `dist.barrier()` waits for all the ranks, so that they start together.
+
 
 # %%
-our_count, our_gradient = mt.simulate(with_the_page)[0]
-with mt.Ranks(2) as pair:
-    stock_count, stock_gradient = pair.run(with_stock)[0]
+def measure(prepare):
+    """Return a step's all-reduces, its seconds, and the gradient of the first norm."""
+    model, seconds = new_llama(tied=False), []
+    step, all_reduces = prepare(model, *random_text(128))
+    for _ in range(7):
+        model.zero_grad()
+        dist.barrier()
+        start = time.perf_counter()
+        step()
+        seconds.append(time.perf_counter() - start)
+    return all_reduces, statistics.median(seconds), model.blocks[0].attention_norm.weight.grad
 
-for name, all_reduces in [(whose, our_count), ("PyTorch's", stock_count)]:
-    print(f"{name:11} {all_reduces} all-reduces, for {CONFIG.layers} blocks")
+
+with mt.Ranks(2) as pair:
+    our_count, our_seconds, our_gradient = pair.run(measure, with_the_page)[0]
+    stock_count, stock_seconds, stock_gradient = pair.run(measure, with_stock)[0]
+
+print(f"forward and backward through {CONFIG.layers} blocks")
+for name, all_reduces, seconds in [
+    (whose, our_count, our_seconds),
+    ("PyTorch's", stock_count, stock_seconds),
+]:
+    print(f"{name:11} {all_reduces} all-reduces, {1000 * seconds:.0f} ms")
 distance = (our_gradient - stock_gradient).norm() / stock_gradient.norm()
 roundings = distance / torch.finfo(torch.float32).eps
 print(f"the first norm's gradients differ by {roundings:.0f} eps")
@@ -1479,9 +1530,13 @@ print(f"the first norm's gradients differ by {roundings:.0f} eps")
 assert roundings < 30, "both should find the same gradient, apart from a few roundings"
 
 # %% [markdown]
-# With this plan, PyTorch gives each column layer a copy of its own, as our first attempt did. That
-# makes seven all-reduces for each block, where we need four.
-# [The measurements](../docs/measurements.md#splitting-the-model) have the times of both.
+# With this plan, PyTorch gives each column layer a copy of its own, as `split_naively` did. That
+# makes seven all-reduces for each block, where we need four. The rest belong to the embedding, the
+# head and the loss.
 #
-# Even four are a lot, and the ranks wait for every one. [Notebook 19](19_pipeline.ipynb) cuts the
-# model in another place, where hardly anything has to be sent.
+# The times vary from run to run, and with whatever else your machine is doing.
+# [The measurements](../docs/measurements.md#splitting-the-model) have more careful ones.
+#
+# Even four all-reduces for each block are a lot, and the ranks wait for every one.
+# [Notebook 19](19_pipeline.ipynb) cuts the model in another place, where hardly anything has to be
+# sent.

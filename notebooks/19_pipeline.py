@@ -71,7 +71,9 @@ print(first.weight.grad, second.weight.grad)
 # or from here on just a *stage*. Rank 0 has stage 0, and so on.
 #
 # `mt.simulate(fn)` runs a function as two ranks, and returns a list of their two results. Inside
-# the function, `dist.get_rank()` is 0 on one and 1 on the other.
+# the function, `dist.get_rank()` is 0 on one and 1 on the other. Later we will write
+# `mt.simulate(fn, a, b)`, which calls `fn(a, b)` on each rank. Adding `world_size=3` gives three
+# ranks.
 #
 # `dist.send(tensor, dst=1)` sends a tensor to rank 1. There, `dist.recv(tensor, src=0)` waits for
 # it, and writes it into a tensor that must have the right size already.
@@ -276,8 +278,8 @@ with mt.your_turn() as expect:
 # </details>
 #
 # `timetable` uses those rules to give every action a time. First it makes sure that each stage has
-# one F and one B for every micro-batch. Sorted, each list must be the same as GPipe's. Then it
-# keeps three things:
+# one F and one B for every micro-batch. GPipe's list has just those, so it sorts both lists and
+# compares them. Then it keeps three things:
 #
 # | name | holds |
 # |---|---|
@@ -286,7 +288,8 @@ with mt.your_turn() as expect:
 # | `free_at` | for each stage, the tick at which its latest action ends |
 #
 # It goes round the stages again and again. `waiting` has each stage's next action. If all that this
-# needs is in `ticks`, then it starts as soon as those have ended and the stage is free.
+# action needs is in `ticks`, then it starts as soon as those have ended and the stage is free. The
+# `:=` assigns `waiting` afresh for each round, and the loop ends when it is empty.
 #
 # Suppose that a whole round gives no action a time. Then the stages are waiting for each other in a
 # circle, and would do so for ever. That is a *deadlock*, and `timetable` refuses such a schedule.
@@ -401,6 +404,9 @@ except ValueError as error:
 #
 # A receiver needs an empty tensor of the right shape and type. So we are given an example,
 # `boundary`, of what passes between two stages.
+#
+# `inputs.chunk(count)` cuts the batch into `count` micro-batches. `send` and `receive` are told the
+# action, but make no use of it until step 5.
 
 
 # %% tags=["solution"]
@@ -694,8 +700,8 @@ draw("1F1B", one_f_one_b(2, 3))
 
 # %% [markdown]
 # Stage 0 sends the result of F1, and stage 1 receives it at the start of its own F1, at tick 4.
-# Stage 0's next action, B0, also starts at tick 4. That is too soon to be sure. But its F2 starts
-# at tick 6, and by then the message has been taken.
+# Stage 0's next action, B0, also starts at tick 4. So the timetable does not promise that the
+# message has been taken before B0. But stage 0's F2 starts at tick 6, and by then it has.
 #
 # So here is the rule. **Before each action, wait for the sends whose receiver starts earlier in the
 # timetable than this action does.** Then every wait is for something that comes earlier. Such waits
@@ -848,7 +854,8 @@ print("with one copy:   ", mt.simulate(norm_of, [[4.0], [3.0]]))
 #   `group_src` and `group_dst` take those numbers. `None` stands for all the ranks.
 # - **Errors.** A wrong schedule, a batch that does not divide, or an output that is unlike
 #   `boundary` would leave the ranks hanging, or garble a message. So each is refused before
-#   anything is sent.
+#   anything is sent. So is an output that is not one tensor, and a `finish` with no `run` before
+#   it.
 # - **`contiguous()`** returns a tensor that is stored row by row, which is how the receiver will
 #   read it.
 # - **Frozen weights**, which are not trained, have no `.grad`. If the whole first stage is frozen,
@@ -1159,7 +1166,11 @@ for m in COUNTS:
         assert math.isclose(idle, bubble(STAGES, m)), "the timetable must give the formula's bubble"
 
 # %% [markdown]
-# The measured bubble is a little larger than the formula's, because messages do take time.
+# Each printed row has a schedule's idle share for each of the `COUNTS`. The naive schedule gains
+# nothing from more micro-batches, since only one of its stages works at a time.
+#
+# The measured bubble is larger than the formula's, because messages do take time. On a busy machine
+# it can be much larger, since a rank that wakes up must also wait for a core.
 #
 # ## Your turn: the whole page
 #
@@ -1167,14 +1178,17 @@ for m in COUNTS:
 # helpers names that start with `my_`, so that they do not replace the book's.
 #
 # 1. **Three schedules.** Each returns a list that has a list of actions for each stage. An action
-#    is a tuple such as `("F", 0)`. The forwards are in order, and so are the backwards. There may
-#    be fewer micro-batches than stages.
+#    is a tuple such as `("F", 0)`. The forwards are in order, and so are the backwards. Under 1F1B,
+#    a stage with k stages after it does k forwards before it starts to take turns. There may be
+#    fewer micro-batches than stages.
 # 2. **The timetable.** It returns a new dict from `(stage, action)` to a `range` of ticks, and
-#    leaves the schedule as it is. Time starts at 0, and each action starts as early as it can. It
-#    raises `ValueError` for a deadlock. It does so too unless every stage has exactly one F and one
-#    B for each of the micro-batches 0 to m − 1, with at least one stage and one micro-batch.
-# 3. **The loop.** Rank r of `group` has stage r, and there may be only one. Any schedule that the
-#    timetable accepts must work, and each stage follows its own list.
+#    leaves the schedule as it is. An F takes one tick, and a B takes two. Time starts at 0, and
+#    each action starts as early as it can. It raises `ValueError` for a deadlock. It does so too
+#    unless every stage has exactly one F and one B for each of the micro-batches 0 to m − 1, with
+#    at least one stage and one micro-batch.
+# 3. **The loop.** Rank r of `group` has stage r, and a pipeline may have just one stage. The last
+#    stage calls `loss_fn(output, targets)`. Any schedule that the timetable accepts must work, and
+#    each stage follows its own list.
 #    - `run` gets the whole batch on every rank. It cuts that into equal micro-batches along
 #      dimension 0, and adds to each `.grad`. The inputs may be integers, the first stage may be
 #      frozen, and an output need not be contiguous.
@@ -1197,6 +1211,10 @@ for m in COUNTS:
 #
 # Run the cell as often as you like. It shows the first failure. `print` and `breakpoint()` work
 # inside your code, and [the manual](../docs/debugging.md) has more on debugging ranks.
+#
+# You can also write in a file, and check it with `minitrain course check FILE.py` in a terminal.
+# The file needs its own imports, and the book's names: `naive`, `Pipeline` and so on, without the
+# `my_` or `My`.
 
 
 # %%
@@ -1247,6 +1265,9 @@ my_report = mt.check(
 # PyTorch's version wraps the module in a `PipelineStage`, and gives that to a schedule. The
 # schedule's `step` does the work of both `run` and `finish`. The first stage passes it the inputs,
 # and the last stage the targets.
+#
+# We take the middle time of seven steps. It varies from run to run, so a small difference means
+# nothing.
 
 # %%
 WIDTH, ROWS, MICRO_BATCHES = 256, 64, 8  # ROWS is the size of a micro-batch
