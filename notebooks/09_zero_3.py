@@ -72,7 +72,9 @@ mt.simulate(own_gradient)
 # %% [markdown]
 # To learn from both batches, the ranks must step by the *mean* of these gradients, which is
 # 20, 40, 60, 80, 100. In plain *data parallelism*, every rank finds that whole mean, and updates its
-# own whole copy of the model. So every rank stores the same things.
+# own whole copy of the model. So every rank stores the same three things: the weights, their gradients,
+# and the *optimizer's state*. That state is what an optimizer remembers between steps. Adam, for one,
+# keeps two running means for each weight.
 #
 # ZeRO, the Zero Redundancy Optimizer, removes those copies. It cuts a tensor into one piece for each
 # rank. A piece is called a *shard*. Each ZeRO stage shards one thing more than the stage before:
@@ -109,8 +111,8 @@ for name, shard in [("rows[0]", rows[0]), ("rows[0].clone()", rows[0].clone())]:
     )
 
 # %% [markdown]
-# Row 0 is rank 0's shard, and row 1 is rank 1's. But look at the bytes. Three fp32 numbers take 12,
-# so why 24?
+# Row 0 is rank 0's shard, and row 1 is rank 1's. But look at the bytes. PyTorch's usual type, *fp32*,
+# takes 4 bytes for a number. So three numbers take 12. Why 24?
 #
 # A tensor is two things. Its *header* is small, and has the shape and the type. Its *storage* has
 # the bytes, and `untyped_storage()` returns that. `rows[0]` is a *view*: a new header on the old
@@ -163,7 +165,8 @@ def cut(tensor: Tensor) -> Tensor:
 #
 # In an *all-gather*, every rank gives its shard, and every rank gets all the shards.
 # `dist.all_gather(a_list, shard)` writes rank r's shard into tensor r of the list. We pass the rows
-# of an empty matrix as that list. Then we undo the cut: flatten the rows, and drop the padding.
+# of an empty matrix as that list. Each row is a view, so filling the rows fills the matrix. Then we
+# undo the cut: flatten the matrix, and drop the padding.
 #
 # The result of `mt.simulate` has a `trace`, a table with a numbered entry for each collective. It shows what
 # each rank *gives* and *gets*, and all the storages that it *holds* when the call ends.
@@ -217,6 +220,7 @@ mt.simulate(reduce_five).trace
 # **Your turn.** Without looking back, go there and back. `whole` takes this rank's shard, and returns
 # the full tensor in the given shape. `mean_shard` takes this rank's full gradient, and returns its
 # shard of the mean. You may use `cut`. `shape.numel()` counts the elements of a shape.
+# The check runs on three ranks, whose gradients are 1, 3 and 5 times 10, 20, 30, 40, 50.
 
 
 # %%
@@ -274,6 +278,12 @@ with mt.your_turn() as expect:
 #
 # Our forward is an all-gather. Its backward gets a full gradient, and must return a shard's. That is
 # just what a reduce-scatter does. **The backward of an all-gather is a reduce-scatter.**
+#
+# A collective wants each row to be one unbroken stretch of memory. A gradient from autograd need not
+# be laid out so. `contiguous()` copies it if it is not.
+#
+# `ShardedLinear` is a linear layer that uses our operation. It keeps one shard of its weight. Its
+# forward gathers the rows, undoes the cut, and multiplies.
 
 
 # %%
@@ -363,9 +373,11 @@ print(f"{before:.0f} MB of shards per rank, and after forward {added:.0f} MB mor
 assert added >= 2 * before, "autograd should keep every full weight alive"
 
 # %% [markdown]
-# A layer needs its weight in backward, to find the gradient of its input. So autograd has *saved*
-# every full weight in the graph. Step 3 mends that. First we get ready for real layers, which have
-# more than one weight.
+# A rank now holds more than the whole model. Why? If `y = weight * x`, then the gradient of `x` is
+# `weight` times the gradient of `y`. So a layer needs its weight in backward, and autograd has *saved*
+# every full weight in the graph.
+#
+# Step 3 mends that. First we get ready for real layers, which have more than one weight.
 #
 # ## Step 2: several weights in one message
 #
@@ -419,7 +431,8 @@ with mt.your_turn() as expect:
 #
 # Here are both directions. These two helpers are ours. They are named after the collectives of
 # `dist` that they call, but they take lists of tensors, and return lists. `.to(s.dtype)` converts a
-# gradient to its shard's type, which will matter in step 7.
+# gradient to its shard's type. That changes nothing until step 7, where gradients come in a 16-bit
+# type, called *half* precision.
 
 
 # %% tags=["solution"] same_as="minitrain/simple/zero3.py"
@@ -623,8 +636,9 @@ find_places(nn.Sequential(Multiply(five_weights())))
 # Now we can write a class that looks after one unit's weights. It starts with three things:
 #
 # 1. It makes a `full` tensor for each weight, while the weight still has its shape.
-# 2. It shrinks each parameter to this rank's shard, by assigning to its `.data`. The parameter stays
-#    the same object, with the same name. So from now on, `model.parameters()` yields shards.
+# 2. It shrinks each parameter to this rank's shard, with `weight.data = shard`. That assignment copies
+#    nothing. It gives the parameter the shard's shape and storage, and lets go of the old storage.
+#    The parameter stays the same object. So from now on, `model.parameters()` yields shards.
 # 3. It frees the full tensors.
 #
 # And it has these methods:
@@ -635,7 +649,10 @@ find_places(nn.Sequential(Multiply(five_weights())))
 # | `free` | Takes the bytes from each full tensor, and installs the shards. |
 # | `install` | Puts each of the given tensors in its weight's places. |
 # | `run` | Stands in for the module's `forward`: gather, install, call the old `forward`, free. |
-# | `watch` | Is shown the output before the unit is freed. It does nothing yet. |
+# | `watch` | Is shown the output before the unit is freed. It does nothing until step 4. |
+#
+# `run` gathers by way of `GatherUnit`, which comes in the cell after this one. For now, read that line
+# as "call `gather`, and return the full weights".
 
 
 # %% tags=["solution"]
@@ -680,8 +697,8 @@ class FirstUnit:
 #
 # - It is called as `apply(unit, *shards)`. Forward never reads those `shards`. But autograd follows
 #   only tensors that are passed as arguments, one by one.
-# - It returns `full.detach()`, a new header on the same storage. Autograd writes its record on
-#   whatever we return, and each call needs a record of its own.
+# - It returns `full.detach()`, a new header on the same storage. Autograd notes on each header that we
+#   return which call made it. A unit may run twice before backward, so each call needs its own headers.
 # - Autograd calls `backward` once it has the gradients of all the unit's full weights. By then
 #   nothing needs those weights, so `backward` frees them.
 # - `backward` returns one value for each argument: `None` for the unit, and then the shards'
@@ -868,7 +885,11 @@ mt.simulate(forward_and_backward, UnitThatGathersAgain).trace
 # entry 5 for backward. Entry 6 reduce-scatters their gradient. In entries 2 to 4, rank 0 holds
 # only its own three of them.
 #
-# Here are step 1's eight large layers again, as ordinary `nn.Linear`s.
+# In entries 4 and 5, `holds` still shows 6, 7, 8, 9, 10. That is not the second layer's weight, which
+# is freed by then. It is the gradient of that layer's input, which in our toy has the same values.
+#
+# Here are step 1's eight large layers again, as ordinary `nn.Linear`s. Forward should now leave only
+# *activations*, the in-between results that autograd saves. They are tiny here.
 
 
 # %% name="step_4_memory"
@@ -890,8 +911,13 @@ assert added < 0.1 * before, "forward should leave only activations, which are s
 #
 # *Recomputation*, also called gradient checkpointing, saves the memory of activations.
 # `recompute(fn, x)`, from chapter 6, returns `fn(x)`, but lets autograd save nothing inside it. When
-# backward needs a saved tensor, it runs `fn(x)` **a second time, in the middle of backward**. It can be
-# *inside* a unit, so that `run` calls it. Or it can be *around* units, so that it calls `run`.
+# backward needs a saved tensor, it runs `fn(x)` **a second time, in the middle of backward**.
+# One such call is a *checkpoint*. It can stand in two places, where an arrow means "calls":
+#
+# ```text
+# inside a unit:   run → recompute → the layer's forward
+# around units:    recompute → run → the layer's forward
+# ```
 #
 # A *frozen* layer is one that is not trained. Its weights have `requires_grad` set to `False`.
 #
@@ -916,8 +942,10 @@ def build(case):
 
 
 # %% [markdown]
-# `trial` runs each case twice, once without shards and once with. It checks the shards' gradients
-# against the plain model's. And it counts the bytes that the full weights still have at the end.
+# `trial` runs each case twice, once without shards and once with. Its argument `shard` is the
+# function that shards a model. `trial` checks each shard's gradient against that shard of the plain
+# model's mean gradient. And it counts the bytes that the full weights still have at the end, which
+# should be 0. `try_cases` prints a line for each case.
 
 
 # %% name="untidy"
@@ -960,8 +988,11 @@ try_cases(partial(shard_layers, UnitThatGathersAgain))
 # but it has not installed them. So the layer finds a shard of 3 where it expects 5.
 #
 # So the hook must install too. It installs `weights`, which `GatherUnit` returned in the forward that
-# made this output. `self.full` has the same values, but would not do. Those tensors do not require a
-# gradient, so autograd would save other things in the second run than in the first.
+# made this output.
+#
+# Why not `self.full`, which has the same values? The second run must save just what the first would
+# have saved. For `x * weight`, autograd saves `x` only if `weight` requires a gradient. The tensors in
+# `weights` do, and those in `self.full` do not.
 
 
 # %% tags=["solution"] name="inside"
@@ -1096,7 +1127,8 @@ with mt.your_turn() as expect:
 # </details>
 #
 # The book's version starts with all the model's weights in a dict, `unclaimed`. Each unit takes out
-# those that it owns. The model comes last, and so gets what is left. A module that owns nothing gets
+# those that it owns. The model comes last, and so gets what is left. For a weight that is already
+# taken, `unclaimed.get` returns `None`, which equals no list of places. A module that owns nothing gets
 # no unit, since it would have nothing to send.
 
 
@@ -1181,7 +1213,9 @@ with mt.your_turn() as expect:
 #
 # ### Half precision
 #
-# GPUs compute fastest in the 16-bit formats, fp16 and bf16. But those have few digits.
+# GPUs compute fastest in *half precision*, where a number takes 2 bytes and not 4. There are two such
+# types, fp16 and bf16. Both have few digits, so a small number is lost when it is added to a large one.
+# Here it is in fp16, to which `.half()` converts.
 
 # %%
 print("a small update:  1 + 2^-12 =", (torch.tensor(1.0).half() + 2**-12).item())
@@ -1194,7 +1228,7 @@ print("two gradients:   2048 + 1  =", (torch.tensor(2048.0).half() + 1).item())
 #
 # | what | its type | how |
 # |---|---|---|
-# | the shards | fp32 | They stay as they are. These are chapter 5's *master weights*. |
+# | the shards | fp32 | They stay as they are. Such fp32 originals are called *master weights*. |
 # | the full weights | `compute_dtype` | We make the `full` tensors in that type. |
 # | the all-gather | `compute_dtype` | `gather` rounds the shards *before* they travel, which halves the bytes. |
 # | the reduce-scatter | fp32 | `reduce_scatter` converts the gradients *before* they are added. It does so already. |
@@ -1209,8 +1243,9 @@ print("two gradients:   2048 + 1  =", (torch.tensor(2048.0).half() + 1).item())
 # `Unit` is our five unit classes in one. Besides the `dtype` of step 7, it has four new details:
 #
 # - **A shard keeps its weight's number of dimensions.** A matrix's shard has the shape (1, 3), and not
-#   (3,). Training scripts often decay only the parameters whose `dim()` is 2 or more, and would take
-#   a flat shard for a bias.
+#   (3,). The reason is *weight decay*, by which an optimizer pulls weights a little towards zero.
+#   Training scripts often apply it to matrices but not to biases, and tell them apart by `dim()`.
+#   They would take a flat shard for a bias.
 # - **`finally`** frees the unit even if its forward raises an error.
 # - **A unit may return a tuple, a list or a dict.** `tree_map(fn, result)` calls `fn` on each thing
 #   inside, however deeply it is nested, and builds the same nest from the answers.
@@ -1293,10 +1328,14 @@ class Unit:
 
 
 # %% [markdown]
-# `AllGather` is `GatherUnit`, with that safety check. PyTorch has an older, *reentrant* kind of
-# checkpoint, which starts a second backward inside the first. That one would get here too early, and
-# free weights that the first still needs. Autograd gives each backward a number, which
-# `_current_graph_task_id` returns. The hook notes it, and `backward` refuses any other.
+# `AllGather` is `GatherUnit`, with that safety check. Your own class will not need the check.
+#
+# PyTorch has an older kind of checkpoint, called *reentrant*. It starts a second backward in the middle
+# of the first. Say that one stands inside a unit. Then its inner backward reaches `AllGather.backward`,
+# which frees the weights. But the outer backward may still need them.
+#
+# We can tell the two apart. Autograd gives each backward a number, which `_current_graph_task_id`
+# returns. The hook notes that number as `backward_id`, and `AllGather.backward` refuses any other.
 
 
 # %% tags=["solution"] same_as="minitrain/simple/zero3.py"
@@ -1323,7 +1362,8 @@ class AllGather(torch.autograd.Function):
 
 # %% [markdown]
 # `Zero3` is what the user calls. Its `__init__` broadcasts, notes the shapes, and then does what
-# `shard_model` did. It keeps the model as `self.module`, so its own `parameters()` are the shards.
+# `shard_model` did. There, `if own := [...]` names the list and tests it in one line. `Zero3` keeps
+# the model as `self.module`, so its own `parameters()` are the shards.
 #
 # Its `forward` converts the inputs, and calls the model. `tree_map_only(Tensor, ...)` is a `tree_map`
 # that passes over all but tensors. With a `compute_dtype` of `None`, neither `to(dtype=None)` nor
@@ -1364,7 +1404,7 @@ class Zero3(nn.Module):
 
 # %% [markdown]
 # It gets the same five trials. Then `mt.check` runs the course's tests on it, on simulated ranks, in
-# seven graded stages.
+# seven groups. These are called *graded stages*, and have nothing to do with ZeRO's stages.
 
 # %% name="page"
 try_cases(lambda model: Zero3(model, units=list(model)))
@@ -1449,15 +1489,19 @@ assert runs[3].most("parameters") < 0.5 * runs[2].most("parameters"), (
 #
 # - `mt.Sharded` has all three ZeRO stages. With `tuning=None`, its stage 3 works as ours does.
 # - `mt.DataParallel` is plain data parallelism, and `mt.MasterWeights` keeps its fp32 weights.
-# - We measure inside `no_sync`, as if more batches were still to be added to the gradient. That is when
-#   stage 1 holds its whole gradients.
+#   After a step, `copy_to_model` rounds those into the model.
 # - `mt.emulate_tensor_cores` lets a CPU compute quickly in bf16.
 # - `state_bytes` is the formula for what a rank should hold.
 #
+# A step may add up the gradients of several batches. `no_sync` tells the model that more batches are to
+# come, so stage 1 keeps its whole gradients and does not send them yet. We measure at that moment.
+#
+# We measure on up to four ranks, and draw the formula on to sixteen. You can add 8 to `WORLD_SIZES`.
 # Eight ranks need about 3 GB of memory together, but not a core each.
 #
 # **Predict.** Data parallelism holds 18 bytes per parameter. The bf16 weight takes 2, the gradient 4,
-# and the master weight with Adam's state 12. Where does each ZeRO stage end up, as ranks are added?
+# the master weight 4, and Adam's two running means 8. Stage 1 shards those last 12.
+# Where does each ZeRO stage end up, as ranks are added?
 #
 # <details><summary>Show the answer</summary>
 #
@@ -1466,8 +1510,8 @@ assert runs[3].most("parameters") < 0.5 * runs[2].most("parameters"), (
 #
 # </details>
 
-# %% figure="stages" alt="On the left, one rank of eight holds 22 MB under data parallelism, and 9.2, 4.9 and 2.4 at stages 1, 2 and 3. On the right, the measured bytes per parameter lie on the formulas' curves, which fall with the world size for all but data parallelism."
-WORLD_SIZES = [1, 2, 4, 8]
+# %% figure="stages" alt="On the left, one rank of four holds 22 MB under data parallelism, and 11, 7.3 and 4.9 at stages 1, 2 and 3. On the right, the measured bytes per parameter lie on the formulas' curves, which fall with the world size for all but data parallelism."
+WORLD_SIZES = [1, 2, 4]
 STAGES = {0: "data parallel", 1: "stage 1", 2: "stage 2", 3: "stage 3"}
 
 
@@ -1500,17 +1544,18 @@ _, (left, right) = plt.subplots(1, 2, figsize=(9.5, 3.4))
 plot_holdings(left, measured[max(WORLD_SIZES)], legend=False)
 left.set_title(f"one rank of {max(WORLD_SIZES)}")
 left.legend(loc="lower right")
-counts, compared = range(1, max(WORLD_SIZES) + 1), []
+counts, compared = range(1, max(16, *WORLD_SIZES) + 1), []
 for stage, name in STAGES.items():
     formula = {n: sum(state_bytes(CONFIG, torch.bfloat16, stage, n).values()) for n in counts}
     points = {n: sum(measured[n][name].values()) for n in WORLD_SIZES}
     for sizes, style in [(formula, "-"), (points, "o")]:
         each = [size / CONFIG.parameter_count for size in sizes.values()]
         right.plot(list(sizes), each, style, color=f"C{stage}")
-    right.annotate(name, (counts[-1], each[-1]), (6, 0), textcoords="offset points", va="center")
+    end = counts[-1], formula[counts[-1]] / CONFIG.parameter_count
+    right.annotate(name, end, (6, 0), textcoords="offset points", va="center")
     compared.append((formula, points))
 right.set(title="formulas (lines) and measurements", ylim=(0, None))
-right.set(xlabel="world size", ylabel="bytes per parameter")
+right.set(xlabel="world size", ylabel="bytes per parameter", xticks=[1, 2, 4, 8, 16])
 plt.show()
 
 for formula, points in compared:
@@ -1549,6 +1594,7 @@ except mt.RankError as error:
     print("the engine says that", error.original)
 
 # %% [markdown]
+# Our class raises no error. It computes with 1, 2, 3 from one layer, and 9, 10 from the other.
 # The engine sends each unit's name along with its shards, and so it notices. Here the names are "0" and "1".
 #
 # ## Your turn: the whole class
@@ -1568,8 +1614,8 @@ except mt.RankError as error:
 # | half precision | The full weights have the `compute_dtype`, and travel in it. Floating-point inputs are converted to it. The shards, the sum of the gradients and the state dict stay fp32. | 7 |
 # | recomputation | Results and savings hold with a checkpoint inside each unit, around each unit, or around all of them. | 5 |
 #
-# In the tests, a unit returns one tensor, and every weight is trained. You can leave out the page's
-# two error messages.
+# In the tests, a unit returns one tensor, and every weight is trained. A shard may have any shape.
+# You can leave out the page's two error messages.
 #
 # <details class="solution"><summary>Show a plan, with the names that are hard to remember</summary>
 #
@@ -1606,6 +1652,10 @@ except mt.RankError as error:
 #
 # Start with `MyZero3.__init__` and `full_state_dict`, and climb one graded stage at a time. Run the cell
 # as often as you like. It shows the first failure. `print` and `breakpoint()` work inside your methods.
+# Write your own helpers too, under new names, so that they do not replace the book's.
+#
+# If you prefer a file, name the class `Zero3` there, and run `minitrain course check FILE.py` in a
+# terminal.
 
 
 # %%
@@ -1730,8 +1780,9 @@ assert results["the engine"][2] < 0.8 * results["PyTorch's"][2], (
 # The column "a shard" has the shape of rank 0's largest shard in the first block. PyTorch keeps whole
 # rows of a matrix. The engine joins all of a unit's weights before it cuts.
 #
-# In a step, each unit is gathered twice and reduce-scattered once. Each time, a rank must send half
-# of it. That makes 1.5 times the weights, which is what the engine sends.
+# In a step, each unit is gathered twice and reduce-scattered once. Each time, one of two ranks must
+# send half of the unit: its own shard in a gather, and the other's row in a reduce-scatter.
+# That makes 1.5 times the weights, which is what the engine sends.
 #
 # The other two send twice the weights. They use the reduce-scatter of gloo, PyTorch's library for
 # ranks on CPUs, which sends double what it needs to.
