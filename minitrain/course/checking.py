@@ -49,7 +49,7 @@ def check(*definitions: Any, **by_name: Any) -> Report:
     given = {definition.__name__: definition for definition in definitions} | by_name
     if not (found := [page for page in _pages() if given and given.keys() <= page.names]):
         raise ValueError(
-            f"no page has {' and '.join(given) or 'been named'}: give one of {_known_names()}, or "
+            f"no page has {' and '.join(given) or 'been named'}: give {_known_names()}, or "
             "say what yours stands for, as in check(Zero3=Mine)"
         )
     home = getattr(next(iter(given.values())), "__module__", "")
@@ -74,7 +74,7 @@ def check_file(path: Path, seed: int, time_limit: float | None) -> Report:
         raise UserError(f"{path} cannot be imported, for the reason above") from None
     pages = (page for page in _pages() if vars(module).keys() & page.own_names)
     if not (stages := [stage for page in pages for stage in page.stages]):
-        raise UserError(f"{path} has no page in it: define one of {_known_names()}")
+        raise UserError(f"{path} has no page in it: name your class or function {_known_names()}")
     return _checked(stages, vars(module), module.__file__, seed, time_limit or TIME_LIMIT)
 
 
@@ -111,7 +111,8 @@ def _pages() -> list[_Page]:
 
 
 def _known_names() -> str:
-    return ", ".join(name for page in _pages() for name in page.own_names)
+    *names, last = (name for page in _pages() for name in page.own_names)
+    return f"{', '.join(names)} or {last}"
 
 
 def _checked(

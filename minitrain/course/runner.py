@@ -95,7 +95,7 @@ def _run_once(root: Path, task: Task, settings: Settings, pace: Pace) -> Outcome
         private = [task.private_tests] * (root / task.private_tests).is_file()
         flags = [task.selection, *private, "-x", "--capture=no", "--tb=no"]
         flags += ["-p", "verdict", "-p", "no:cacheprovider", "-p", "no:faulthandler"]
-        environment = _environment(root, folder, settings)
+        environment = _environment(root, folder, settings) | {"MINITRAIN_TASK_FILE": task.file}
         # The process stops itself on time, to say where it was. Ours is the second line of defence.
         limit = run_limited(PYTEST, flags, root, environment, settings.time_limit + 5, pace)
         stack, verdict = (_read(Path(folder, name)) for name in ("stack.txt", "verdict.json"))

@@ -52,6 +52,8 @@ def _owner_of_frame(frame: FrameType) -> int:
 @cache
 def _owner_of(file: str) -> int:
     path = Path(file)
+    if path == PACKAGE.parent / os.environ.get("MINITRAIN_TASK_FILE", ""):  # the grader sets it
+        return READER
     if path.is_relative_to(PACKAGE):
         return {"simple": READER, "ranks": PLUMBING}.get(path.parent.name, LIBRARY)
     if path.is_relative_to(Path(torch.__file__).parent) or file.startswith("<frozen"):
