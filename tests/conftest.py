@@ -57,3 +57,21 @@ def on_ranks():
     yield run
     for ranks in pools.values():
         ranks.close()
+
+
+@pytest.fixture(scope="session")
+def simulated():
+    """Like `on_ranks`, but in this process. Watching would add nothing to a test of right code."""
+    import cloudpickle
+
+    from minitrain.ranks.simulation import Simulation
+
+    def run_own_copy(call):
+        fn, args = cloudpickle.loads(call)  # as a real rank does, so that no closure is shared
+        return fn(*args)
+
+    def run(world_size, fn, *args):
+        simulation = Simulation(world_size, watched=False)
+        return PerRank(simulation.run(run_own_copy, cloudpickle.dumps((fn, args))))
+
+    return run

@@ -1,7 +1,7 @@
 """What the tests of chapters 7 to 10 share. Stage 0 stands for `DataParallel`."""
 
 from contextlib import nullcontext
-from functools import partial
+from functools import cache, partial
 
 import pytest
 import torch
@@ -11,22 +11,27 @@ from hypothesis import strategies as st
 from references import STEPS, arithmetic_for, train
 from support import Awkward, assert_same_bits
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 import minitrain as mt
 from minitrain.parallel.backward_pass import in_backward
 
-rank_counts = st.integers(1, 4)
+world_sizes = st.integers(1, 8)  # for simulated ranks
 recomputations = st.sampled_from(["nothing", "inside a unit", "around a unit", "around all"])
 
 # Large enough that padding does not count, and deep enough that one block is a small part.
 LARGE = mt.GPTConfig(layers=6, width=96, heads=2, context=4)
 
 
-def given_on_ranks(*strategies):
+def given_on_ranks(*strategies, share=0.5):
     """Like `given`, with fewer examples, since each takes a round trip to real processes."""
-    return lambda test: settings(max_examples=settings().max_examples // 2)(
+    return lambda test: settings(max_examples=round(share * settings().max_examples))(
         given(*strategies)(test)
     )
+
+
+# Every rank sends to every other, so eight ranks make 28 times as many messages as two.
+given_on_many_ranks = partial(given_on_ranks, share=0.25)
 
 
 class Weights(nn.Module):
@@ -146,6 +151,11 @@ def bytes_sent_in_a_step(wrapper, micro_batches=1):
             optimizer.step()
             optimizer.zero_grad()
     return traffic.sent
+
+
+@cache
+def bytes_sent_by_ddp(on_ranks, nproc):
+    return sum(on_ranks(nproc, bytes_sent_in_a_step, DistributedDataParallel))
 
 
 def bytes_held_in_an_accumulation(stage, dtype, **options):

@@ -14,7 +14,7 @@ from minitrain.course.tree import Tree, read_files, source_of
 PASTED = re.compile(r'<!-- \[\[\[cog (\w+)\("(.*?)"(.*?)-->\n(.*?)<!-- \[\[\[end\]\]\] -->', re.S)
 ANSWER = re.compile(r'\n*<details class="solution">.*?</details>', re.S)
 QUOTED = re.compile(r'"(.*?)"')
-LINK = re.compile(r"\[([^][]*)\]\((\.\./[^)#]*)[^)]*\)")
+LINK = re.compile(r"\[([^][]*)\]\((\.\./[^)#]*|\w+\.ipynb)[^)]*\)")
 
 HANDED_OUT = (".md", ".svg", ".png", ".py")
 

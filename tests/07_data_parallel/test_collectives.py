@@ -8,7 +8,7 @@ from cells import definitions
 from hypothesis import given
 from hypothesis import strategies as st
 from support import assert_same_bits, seeds
-from wrapping import rank_counts
+from wrapping import world_sizes
 
 import minitrain as mt
 from minitrain.parallel.collectives import ReduceScatter, add_up, start_all_gather
@@ -33,7 +33,7 @@ def direct_reduce_scatter(chunks):
     return add_up(terms, chunks.dtype)
 
 
-@given(rank_counts, shapes, seeds)
+@given(st.integers(1, 4), shapes, seeds)
 def test_the_ring_all_reduce_is_stocks_up_to_the_order_of_the_sum(on_ranks, nproc, shape, seed):
     def job():
         x = values(seed, shape)
@@ -49,18 +49,18 @@ def test_the_ring_all_reduce_is_stocks_up_to_the_order_of_the_sum(on_ranks, npro
         assert_same_bits(ours, results[0][0])  # or the ranks' models would drift apart
 
 
-@given(rank_counts, st.integers(1, 30), seeds)
-def test_each_half_of_the_ring_and_its_direct_version(on_ranks, nproc, length, seed):
+@given(world_sizes, st.integers(1, 30), seeds)
+def test_each_half_of_the_ring_and_its_direct_version(simulated, world_size, length, seed):
     def job():
-        chunks = values(seed, (nproc, length))
+        chunks = values(seed, (world_size, length))
         direct = reduced(lambda r: start_all_gather(r, "gathering").wait(), chunks)
         gathers = [reduced(ring_all_gather_, chunks), direct]
         ring_sum = reduced(ring_reduce_scatter_, chunks)[dist.get_rank()]
         return gathers, ring_sum, direct_reduce_scatter(chunks)
 
-    everyones = [values(seed, (nproc, length), rank) for rank in range(nproc)]
-    for rank, (gathers, ring_sum, direct_sum) in enumerate(on_ranks(nproc, job)):
-        assert_same_bits(gathers, [torch.stack([everyones[r][r] for r in range(nproc)])] * 2)
+    everyones = [values(seed, (world_size, length), rank) for rank in range(world_size)]
+    for rank, (gathers, ring_sum, direct_sum) in enumerate(simulated(world_size, job)):
+        assert_same_bits(gathers, [torch.stack([everyones[r][r] for r in range(world_size)])] * 2)
         terms = [chunks[rank] for chunks in everyones]
         assert_same_bits(direct_sum, sum(terms))
         assert_same_bits(ring_sum, sum(terms[rank + 1 :] + terms[: rank + 1]))

@@ -23,14 +23,16 @@ from torch.utils.checkpoint import checkpoint
 from wrapping import (
     LARGE,
     awkward,
+    bytes_sent_by_ddp,
     bytes_sent_in_a_step,
+    given_on_many_ranks,
     given_on_ranks,
     gpt_backward,
-    rank_counts,
     recomputations,
     trained,
     trained_alone,
     weights_of,
+    world_sizes,
 )
 
 import minitrain as mt
@@ -50,33 +52,33 @@ def test_two_ranks_are_bit_equal_to_ddp(on_ranks, quirks, bucket_bytes, micro_ba
         assert_same_bits(ours, stock)
 
 
-@given_on_ranks(quirks, rank_counts, bucket_sizes, st.integers(1, 3), recomputations)
+@given_on_many_ranks(quirks, world_sizes, bucket_sizes, st.integers(1, 3), recomputations)
 def test_a_sum_is_bit_equal_to_one_process(
-    on_ranks, quirks, nproc, bucket_bytes, micro_batches, recompute
+    simulated, quirks, world_size, bucket_bytes, micro_batches, recompute
 ):
     def job():
         model = mt.DataParallel(awkward(quirks, recompute), "sum", bucket_bytes)
         return trained(model, micro_batches=micro_batches)
 
-    alone = trained_alone(Awkward(quirks), nproc * micro_batches)
-    assert_same_bits(on_ranks(nproc, job), [alone] * nproc)
+    alone = trained_alone(Awkward(quirks), world_size * micro_batches)
+    assert_same_bits(simulated(world_size, job), [alone] * world_size)
 
 
-@given_on_ranks(quirks, rank_counts, st.integers(1, 3), st.sampled_from(["mean", "sum"]))
+@given_on_many_ranks(quirks, world_sizes, st.integers(1, 3), st.sampled_from(["mean", "sum"]))
 def test_no_sync_changes_only_the_order_of_the_sum(
-    on_ranks, quirks, nproc, micro_batches, reduction
+    simulated, quirks, world_size, micro_batches, reduction
 ):
     def job():
         model = mt.DataParallel(Awkward(quirks).double(), reduction)
         return trained(model, micro_batches=micro_batches, no_sync=True)
 
-    divisor = nproc if reduction == "mean" else 1
-    alone = trained_alone(Awkward(quirks).double(), nproc * micro_batches, divisor=divisor)
-    assert_same_in_float64(on_ranks(nproc, job), [alone] * nproc)
+    divisor = world_size if reduction == "mean" else 1
+    alone = trained_alone(Awkward(quirks).double(), world_size * micro_batches, divisor=divisor)
+    assert_same_in_float64(simulated(world_size, job), [alone] * world_size)
 
 
-@given_on_ranks(quirks, rank_counts, half_dtypes)
-def test_it_is_the_masters_gradients_that_are_reduced(on_ranks, quirks, nproc, dtype):
+@given_on_many_ranks(quirks, world_sizes, half_dtypes)
+def test_it_is_the_masters_gradients_that_are_reduced(simulated, quirks, world_size, dtype):
     def job():
         rank = dist.get_rank()
         module = Awkward(replace(quirks, seed=quirks.seed + rank))
@@ -91,7 +93,9 @@ def test_it_is_the_masters_gradients_that_are_reduced(on_ranks, quirks, nproc, d
             masters.copy_to_model()
         return dict(masters.state_dict())
 
-    assert_same_bits(on_ranks(nproc, job), [trained_alone(Awkward(quirks), nproc, dtype)] * nproc)
+    assert_same_bits(
+        simulated(world_size, job), [trained_alone(Awkward(quirks), world_size, dtype)] * world_size
+    )
 
 
 def test_buffers_start_from_rank_0_too(on_ranks):
@@ -129,7 +133,7 @@ def test_larger_buckets_mean_fewer_messages(on_ranks):
 
 @pytest.mark.parametrize("nproc", [2, 3])
 def test_an_accumulation_sends_what_ddp_sends_for_one_micro_batch(on_ranks, nproc):
-    stock = sum(on_ranks(nproc, bytes_sent_in_a_step, DistributedDataParallel))
+    stock = bytes_sent_by_ddp(on_ranks, nproc)
     ours = sum(on_ranks(nproc, bytes_sent_in_a_step, mt.DataParallel, 3))
     assert ours == pytest.approx(stock, rel=0.01)
 

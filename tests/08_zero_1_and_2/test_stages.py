@@ -22,14 +22,16 @@ from wrapping import (
     Weights,
     awkward,
     bytes_held_in_an_accumulation,
+    bytes_sent_by_ddp,
     bytes_sent_in_a_step,
+    given_on_many_ranks,
     given_on_ranks,
     gpt_backward,
-    rank_counts,
     recomputations,
     trained,
     trained_alone,
     weights_of,
+    world_sizes,
     wrap,
 )
 
@@ -68,30 +70,32 @@ def test_two_ranks_are_bit_equal_to_fully_shard(on_ranks, quirks, stage, dtype):
         assert_same_bits(ours, stock)
 
 
-@given_on_ranks(quirks, stages, tunings, dtypes, rank_counts, st.integers(1, 3), recomputations)
+@given_on_many_ranks(
+    quirks, stages, tunings, dtypes, world_sizes, st.integers(1, 3), recomputations
+)
 def test_a_sum_is_bit_equal_to_one_process(
-    on_ranks, quirks, stage, tuning, dtype, nproc, micro_batches, recompute
+    simulated, quirks, stage, tuning, dtype, world_size, micro_batches, recompute
 ):
     def job():
         options = {"compute_dtype": dtype, "reduction": "sum", "tuning": tuning}
         model = wrap(awkward(quirks, recompute), stage, **options)
         return trained(model, micro_batches=micro_batches, no_sync=stage == 2)
 
-    alone = trained_alone(Awkward(quirks), nproc * micro_batches, dtype)
-    for ours in on_ranks(nproc, job):
+    alone = trained_alone(Awkward(quirks), world_size * micro_batches, dtype)
+    for ours in simulated(world_size, job):
         assert_same_bits({name: ours[name] for name in alone}, alone)
 
 
-@given_on_ranks(quirks, stages, tunings, rank_counts, st.integers(1, 3))
+@given_on_many_ranks(quirks, stages, tunings, world_sizes, st.integers(1, 3))
 def test_a_mean_under_no_sync_differs_only_in_the_order_of_the_sum(
-    on_ranks, quirks, stage, tuning, nproc, micro_batches
+    simulated, quirks, stage, tuning, world_size, micro_batches
 ):
     def job():
         model = wrap(Awkward(quirks).double(), stage, tuning=tuning)
         return trained(model, micro_batches=micro_batches, no_sync=True)
 
-    alone = trained_alone(Awkward(quirks).double(), nproc * micro_batches, divisor=nproc)
-    assert_same_in_float64(on_ranks(nproc, job), [alone] * nproc)
+    alone = trained_alone(Awkward(quirks).double(), world_size * micro_batches, divisor=world_size)
+    assert_same_in_float64(simulated(world_size, job), [alone] * world_size)
 
 
 class ThroughData(torch.optim.SGD):
@@ -153,7 +157,7 @@ def test_a_rank_holds_what_the_formula_says(on_ranks, stage, nproc, dtype):
     ("stage", "micro_batches", "multiple"), [(1, 1, 1), (1, 3, 1), (2, 1, 1), (2, 3, 2)]
 )
 def test_traffic_as_a_multiple_of_ddps(on_ranks, nproc, stage, micro_batches, multiple):
-    stock = sum(on_ranks(nproc, bytes_sent_in_a_step, DistributedDataParallel))
+    stock = bytes_sent_by_ddp(on_ranks, nproc)
     ours = sum(on_ranks(nproc, bytes_sent_in_a_step, partial(wrap, stage=stage), micro_batches))
     assert ours / stock == pytest.approx(multiple, abs=0.02)
 

@@ -17,12 +17,14 @@ from wrapping import (
     Gathered,
     awkward,
     bytes_held_in_an_accumulation,
+    bytes_sent_by_ddp,
     bytes_sent_in_a_step,
+    given_on_many_ranks,
     given_on_ranks,
-    rank_counts,
     recomputations,
     trained,
     trained_alone,
+    world_sizes,
     wrap,
 )
 
@@ -70,16 +72,16 @@ def test_any_model_is_bit_equal_to_fully_shard(on_ranks, blueprint, dtype, stage
         assert_same_bits(ours, stock)
 
 
-@given_on_ranks(quirks, dtypes, rank_counts, st.integers(1, 3), recomputations)
+@given_on_many_ranks(quirks, dtypes, world_sizes, st.integers(1, 3), recomputations)
 def test_a_sum_is_bit_equal_to_one_process(
-    on_ranks, quirks, dtype, nproc, micro_batches, recompute
+    simulated, quirks, dtype, world_size, micro_batches, recompute
 ):
     def job():
         model = plain(awkward(quirks, recompute), compute_dtype=dtype, reduction="sum")
         return trained(model, micro_batches=micro_batches)
 
-    alone = trained_alone(Awkward(quirks), nproc * micro_batches, dtype)
-    for ours in on_ranks(nproc, job):
+    alone = trained_alone(Awkward(quirks), world_size * micro_batches, dtype)
+    for ours in simulated(world_size, job):
         assert_same_bits({name: ours[name] for name in alone}, alone)
 
 
@@ -94,7 +96,7 @@ def test_a_rank_holds_what_the_formula_says(on_ranks, nproc, dtype):
 @pytest.mark.parametrize("nproc", [2, 3, 4])
 @pytest.mark.parametrize(("dtype", "multiple"), [(None, 1.5), (torch.bfloat16, 0.75)], ids=str)
 def test_traffic_as_a_multiple_of_ddps(on_ranks, nproc, dtype, multiple):
-    stock = sum(on_ranks(nproc, bytes_sent_in_a_step, DistributedDataParallel))
+    stock = bytes_sent_by_ddp(on_ranks, nproc)
     ours = sum(on_ranks(nproc, bytes_sent_in_a_step, partial(plain, compute_dtype=dtype)))
     assert ours / stock == pytest.approx(multiple, abs=0.02)
 
@@ -111,8 +113,8 @@ def test_one_block_at_a_time_is_gathered(on_ranks, quirk):
     assert on_ranks(2, watch) == [[[0], [1], [2], [], [2], [1], [0], []]] * 2
 
 
-@given_on_ranks(quirks, rank_counts, st.integers(1, 3))
-def test_ranks_start_from_rank_0_and_load_whole_weights(on_ranks, quirks, nproc, stage):
+@given_on_many_ranks(quirks, world_sizes, st.integers(1, 3))
+def test_ranks_start_from_rank_0_and_load_whole_weights(simulated, quirks, world_size, stage):
     other = Awkward(replace(quirks, seed=quirks.seed + 9))
 
     def job():
@@ -123,7 +125,7 @@ def test_ranks_start_from_rank_0_and_load_whole_weights(on_ranks, quirks, nproc,
         dims = [p.dim() for p in model.parameters()]
         return first, model.full_state_dict(), model(other.batch()).item(), dims
 
-    for first, second, loss, dims in on_ranks(nproc, job):
+    for first, second, loss, dims in simulated(world_size, job):
         assert_same_bits([first, second], [Awkward(quirks).state_dict(), other.state_dict()])
         assert loss == other(other.batch()).item()
         assert dims == [p.dim() for p in other.parameters()]

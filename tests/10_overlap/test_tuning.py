@@ -25,12 +25,13 @@ from wrapping import (
     awkward,
     bytes_held_in_an_accumulation,
     bytes_sent_in_a_step,
+    given_on_many_ranks,
     given_on_ranks,
     gpt_backward,
-    rank_counts,
     recomputations,
     trained,
     weights_of,
+    world_sizes,
     wrap,
 )
 
@@ -44,13 +45,13 @@ stages = st.sampled_from([3, 2, 1])
 BLOCK = 4 * (12 * LARGE.width**2 + 13 * LARGE.width)  # bytes
 
 
-@given_on_ranks(quirks, tunings, stages, dtypes, rank_counts, st.booleans(), recomputations)
-def test_no_bit_changes(on_ranks, quirks, tuning, stage, dtype, nproc, no_sync, recompute):
+@given_on_many_ranks(quirks, tunings, stages, dtypes, world_sizes, st.booleans(), recomputations)
+def test_no_bit_changes(simulated, quirks, tuning, stage, dtype, world_size, no_sync, recompute):
     def job(tuning):
         model = wrap(awkward(quirks, recompute), stage, compute_dtype=dtype, tuning=tuning)
         return trained(model, micro_batches=2, no_sync=no_sync)
 
-    assert_same_bits(on_ranks(nproc, job, tuning), on_ranks(nproc, job, None))
+    assert_same_bits(simulated(world_size, job, tuning), simulated(world_size, job, None))
 
 
 @given_on_ranks(quirks, tunings, stages, seeds, st.booleans())

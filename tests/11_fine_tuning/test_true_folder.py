@@ -217,7 +217,7 @@ def test_a_signal_ends_a_validation_at_once(minitrain, tiny, monkeypatch, which,
     assert_same_bits(result("run")[0], result("whole")[0])
 
 
-@pytest.mark.parametrize("forks", [True, False])
+@pytest.mark.parametrize("forks", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_a_run_keeps_no_file_in_the_temporary_folder(minitrain, tiny, monkeypatch, forks):
     """Not even its ranks need the folder, once they have found each other."""
     Path("tmp").mkdir()

@@ -21,7 +21,8 @@ SEQUENCES, CONTEXT, WIDTH = 2, 5, 8
 
 def llama(seed, tied=False, dtype=torch.float32):
     torch.manual_seed(seed)
-    return mt.Llama(mt.LlamaConfig(11, CONTEXT, 4, 2, WIDTH, tied=tied)).to(dtype)
+    layers = max(4, dist.get_world_size() if dist.is_initialized() else 1)  # a stage needs one
+    return mt.Llama(mt.LlamaConfig(11, CONTEXT, layers, 2, WIDTH, tied=tied)).to(dtype)
 
 
 def own_stage(model):
@@ -53,14 +54,13 @@ def alone(schedule, seed, tied=False, dtype=torch.float32):
     return gradients(own_stage(model))
 
 
-@pytest.mark.parametrize("stages", [2, 3])
-@settings(max_examples=15)
-@given(data=st.data(), seed=seeds, dtype=st.sampled_from([torch.float32, torch.bfloat16]))
+@settings(max_examples=20)
+@given(st.integers(1, 8), st.data(), seeds, st.sampled_from([torch.float32, torch.bfloat16]))
 def test_any_schedule_has_one_processs_bits_and_sends_only_boundaries(
-    on_ranks, stages, data, seed, dtype
+    simulated, stages, data, seed, dtype
 ):
     schedule = data.draw(valid_schedules(stages))
-    results = on_ranks(stages, lambda: [run(schedule, seed, dtype=dtype) for run in (ours, alone)])
+    results = simulated(stages, lambda: [run(schedule, seed, dtype=dtype) for run in (ours, alone)])
     one_way = len(schedule[0]) // 2 * SEQUENCES * CONTEXT * WIDTH * dtype.itemsize
     for rank, ((found, sent), expected) in enumerate(results):
         assert_same_bits(found, expected)

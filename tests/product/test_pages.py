@@ -15,7 +15,7 @@ from paged import Paged, gradient_in_one_step
 from references import stock_checkpoint, stock_fully_shard, whole_weights
 from support import assert_same_bits, dtypes, gpt_configs, seeds
 from torch.nn.parallel import DistributedDataParallel
-from wrapping import wrap
+from wrapping import world_sizes, wrap
 
 import minitrain as mt
 from minitrain.optim import decay_groups
@@ -217,19 +217,26 @@ def assert_is_the_mean(found, own, roundings):
         assert ((ours - terms.mean(0)).abs() <= bound).all()
 
 
+def check_the_mean_gradient(run, stage):
+    gpt, backward = run.gpt(stock_checkpoint).to(run.dtype), partial(run.backward, step=0)
+    backward(gpt)
+    found = gradient_in_one_step(Paged(run.gpt(recompute), stage, run.dtype), backward)
+    # N - 1 additions and a division, and a thousandth more for the error of the errors.
+    roundings = dist.get_world_size() + 0.001
+    assert_is_the_mean(found, [p.grad.float() for p in gpt.parameters()], roundings)
+
+
+@each_stage
+@a_few_each
+@given(world_sizes, runs)
+def test_any_number_of_ranks_finds_the_mean_gradient(simulated, stage, world_size, run):
+    simulated(world_size, check_the_mean_gradient, run, stage)
+
+
 @pytest.mark.slow
 @each_stage
 @each_dtype
 @a_few_each
 @given(runs)
 def test_three_ranks_find_the_mean_gradient_but_for_three_roundings(on_ranks, stage, dtype, run):
-    run = replace(run, dtype=dtype)
-
-    def check():
-        gpt, backward = run.gpt(stock_checkpoint).to(run.dtype), partial(run.backward, step=0)
-        backward(gpt)
-        found = gradient_in_one_step(Paged(run.gpt(recompute), stage, run.dtype), backward)
-        # Two additions and a division, and a thousandth more for the error of the errors.
-        assert_is_the_mean(found, [p.grad.float() for p in gpt.parameters()], 3.001)
-
-    on_ranks(3, check)
+    on_ranks(3, check_the_mean_gradient, replace(run, dtype=dtype), stage)
