@@ -21,10 +21,12 @@
 # Names in capitals are knobs to turn. An `assert` states what the text claims, so a knob may trip it.
 
 # %%
+import io
 import os
 import statistics
 import time
 from collections import Counter
+from contextlib import redirect_stderr
 from functools import partial
 from math import prod
 from pathlib import Path
@@ -834,7 +836,8 @@ def climb():
     return rungs
 
 
-with mt.Ranks(2) as pair:
+# The profiler may warn that it cannot size memory which is older than it. We count only new memory.
+with redirect_stderr(io.StringIO()), mt.Ranks(2) as pair:
     rungs = pair.run(climb)[0]
 columns = {
     "transfers": ("transfers", 1),

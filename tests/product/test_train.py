@@ -108,11 +108,13 @@ def test_a_terminal_gets_a_bar_and_ctrl_c_stops_every_rank(tiny, monkeypatch):
             shown += os.read(screen, 1000)
         ranks = psutil.Process(process.pid).children()
         os.killpg(process.pid, signal.SIGINT)
-        assert process.communicate(timeout=30)[1].startswith(b"minitrain: interrupted after")
+        answer, ending = process.communicate(timeout=30)[1].splitlines()
     finally:
         process.kill()
         os.close(screen)
 
+    assert answer.startswith(b"minitrain: stopping")
+    assert ending.startswith(b"minitrain: interrupted after")
     assert process.returncode == 130
     assert b"/100000 |" in shown and b"scale" in shown
     assert [rank.is_running() for rank in ranks] == [False, False]
