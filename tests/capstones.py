@@ -3,13 +3,16 @@
 import ast
 import gc
 import sys
+import time
 from contextlib import contextmanager
+from functools import wraps
 from pathlib import Path
 from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
 from from_scratch import assert_from_scratch
+from hypothesis import given, settings
 from support import assert_close
 from torch import nn
 
@@ -19,6 +22,7 @@ STEPS = 3
 DEEP = {"depth": 24, "width": 64}  # one block is a small part of it, and padding does not count
 BLOCK_BYTES = 4 * (64 * 64 + 64)
 MODEL_BYTES = 24 * BLOCK_BYTES
+SECONDS_TO_SHRINK = 8
 
 
 def foreign_imports(source):
@@ -37,6 +41,35 @@ def assert_own_work(page, work):
     if foreign := foreign_imports(source):
         raise AssertionError(f"your page imports {foreign[0]}: use torch and the standard library")
     assert_from_scratch(work, "minitrain.parallel", "minitrain.precision", "minitrain.activations")
+
+
+def given_runs(examples, **strategies):
+    """Like Hypothesis's `given`, for a test of a whole training run, which is slow.
+
+    After a failure, Hypothesis tries hundreds of smaller cases. If each of them deadlocks, the task
+    is out of time before any is shown. So once that search has had its seconds, it tries no more.
+    """
+
+    def decorate(test):
+        failures, deadline = {}, float("inf")
+
+        @wraps(test)
+        def run(*args, **drawn):
+            nonlocal deadline
+            case, started = repr([drawn[name] for name in strategies]), time.monotonic()
+            if started > deadline:
+                if case in failures:
+                    raise failures[case]
+                return
+            try:
+                test(*args, **drawn)
+            except Exception as error:
+                failures[case], deadline = error, min(deadline, started + SECONDS_TO_SHRINK)
+                raise
+
+        return settings(max_examples=examples)(given(**strategies)(run))
+
+    return decorate
 
 
 class Block(nn.Module):

@@ -4,7 +4,6 @@ from torch import Tensor
 
 from minitrain.parallel.collectives import ReduceScatter, add_up, start_all_gather
 from minitrain.parallel.layout import Layout as Layout  # offered under this module's name
-from minitrain.parallel.old_names import keep_old_names
 from minitrain.parallel.strides import StridedLayout
 
 
@@ -56,6 +55,3 @@ def fill_buckets(parameters: dict[str, Tensor], capacity: int, mean: bool) -> li
         Bucket(f"the bucket of {names[0]}", [parameters[name] for name in names], mean)
         for names in groups
     ]
-
-
-keep_old_names(globals())

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from minitrain.parallel.group import peers, rank_and_count
-from minitrain.parallel.old_names import keep_old_names
 from minitrain.parallel.transfer import Transfer
 
 
@@ -70,6 +69,3 @@ def broadcast_(tensor: Tensor, what: str) -> None:
     else:
         Transfer(what, {}, {0: dense}).wait()
         tensor.copy_(dense)
-
-
-keep_old_names(globals())

@@ -15,7 +15,6 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from minitrain.parallel.old_names import keep_old_names
 
 # A matmul's last bit can depend on the address of its operands, so each parameter starts on a
 # multiple of this many elements, as it would in a tensor of its own.
@@ -68,6 +67,3 @@ def _with_ndim_of(shape: torch.Size, piece: Tensor) -> Tensor:
     if not shape and len(piece) == 1:
         return piece.view(())
     return piece.view(*[1] * (len(shape) - 1), len(piece))
-
-
-keep_old_names(globals())

@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from minitrain.parallel.backward_pass import after_backward, in_backward
 from minitrain.parallel.collectives import ReduceScatter
 from minitrain.parallel.forecast import Forecast
-from minitrain.parallel.old_names import keep_old_names
 from minitrain.parallel.pool import CAN_LEND, Pool
 from minitrain.parallel.transfer import Transfer
 from minitrain.parallel.unit import ROOT, Gradients, Unit
@@ -165,6 +164,3 @@ class TunedUnit(Unit):
         if self.pool:
             return self.pool.empty(count, self.layout.shard_size, dtype, self.device)
         return super().new_flat(count, dtype)
-
-
-keep_old_names(globals())

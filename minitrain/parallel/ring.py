@@ -9,8 +9,6 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from minitrain.parallel.old_names import keep_old_names
-
 
 def ring_reduce_scatter_(chunks: Tensor) -> None:
     """Leave the sum of every rank's chunk r in chunk r of rank r. The other chunks are spoiled."""
@@ -56,6 +54,3 @@ def _place_in_ring(chunks: Tensor) -> tuple[int, int]:
         shape = tuple(chunks.shape)
         raise ValueError(f"{world_size} ranks need a matrix of {world_size} rows, not {shape}")
     return rank, world_size
-
-
-keep_old_names(globals())

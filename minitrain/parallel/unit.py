@@ -17,7 +17,6 @@ from torch import Tensor, nn
 from minitrain.marks import mark_as_shard
 from minitrain.parallel.backward_pass import in_backward
 from minitrain.parallel.collectives import ReduceScatter, add_up, broadcast_, start_all_gather
-from minitrain.parallel.old_names import keep_old_names
 from minitrain.parallel.strides import StridedLayout
 from minitrain.parallel.transfer import Transfer
 
@@ -168,6 +167,3 @@ class Unit:
 def _purpose() -> str:
     """Name the pass, so that ranks that gather the same unit for different passes notice."""
     return "backward" if in_backward() else "forward" if torch.is_grad_enabled() else "evaluation"
-
-
-keep_old_names(globals())

@@ -11,9 +11,9 @@ import pytest
 from support import ROOT
 
 from minitrain.course import commands
-from minitrain.course.catalogue import load_tasks
+from minitrain.course.catalogue import Bug, load_tasks
 from minitrain.course.runner import Settings, run_in_copy
-from minitrain.course.tree import TOP_FILES, reference_tree, with_blanks
+from minitrain.course.tree import TOP_FILES, reference_tree, with_blanks, with_bug
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 
@@ -54,15 +54,29 @@ def test_verify_reports_a_bug_that_survives(minitrain, monkeypatch):
     assert outcome.status == 1 and "FALSE 4.1 scale: scaled_in_half" in outcome.out
 
 
-ATTEMPTS = tomllib.loads(Path(__file__).with_name("attempts.toml").read_text(encoding="utf-8"))
+ATTEMPTS = [
+    attempt | {"folder": path.parent.name}
+    for path in sorted(ROOT.glob("tests/*/attempts.toml"))
+    for attempt in tomllib.loads(path.read_text(encoding="utf-8"))["attempt"]
+]
 
 
-@pytest.mark.parametrize("attempt", ATTEMPTS["attempt"], ids=lambda attempt: attempt["what"])
+@pytest.mark.parametrize("attempt", ATTEMPTS, ids=lambda attempt: attempt["what"])
 def test_an_attempt_gets_its_verdict(attempt):
-    task = TASKS[attempt["task"]]
-    tree = with_blanks(reference_tree(ROOT, [task]), [task])
-    tree[task.file] += attempt["code"].encode()
-    outcome = run_in_copy(tree, task, Settings(time_limit=300))
-    assert attempt["verdict"] in f"{outcome.status}: {outcome.detail}"
-    if "your code calls" in attempt["verdict"]:
-        assert outcome.stages_passed == 0
+    """An attempt's `code` is added to the blank file, or its `edits` are made to the reference.
+
+    Each edit is a pair of a text and its replacement. The outcome of `task` must then contain
+    `verdict`. With no `task`, that goes for every stage of the chapter's capstone.
+    """
+    page = [t for t in TASKS.values() if t.folder == attempt["folder"] and t.is_capstone]
+    for task in [TASKS[attempt["task"]]] if "task" in attempt else page:
+        tree = reference_tree(ROOT, [task])
+        if "edits" not in attempt:
+            tree = with_blanks(tree, [task])
+        for right, wrong in attempt.get("edits", []):
+            tree = with_bug(tree, task, Bug(attempt["what"], "", right, wrong))
+        tree[task.file] += attempt.get("code", "").encode()
+        outcome = run_in_copy(tree, task, Settings(time_limit=300))
+        assert attempt["verdict"] in f"{outcome.status}: {outcome.detail}", task.label
+        if "your code calls" in attempt["verdict"]:
+            assert outcome.stages_passed == 0
