@@ -1,6 +1,5 @@
 """The chapters and notebooks of a workspace, without the parts that give answers away."""
 
-import json
 import posixpath
 import re
 import tomllib
@@ -9,6 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from minitrain.course.catalogue import Task
+from minitrain.course.handout_notebooks import notebook_for, script_for
 from minitrain.course.tree import Tree, read_files, source_of
 
 PASTED = re.compile(r'<!-- \[\[\[cog (\w+)\("(.*?)"(.*?)-->\n(.*?)<!-- \[\[\[end\]\]\] -->', re.S)
@@ -22,10 +22,6 @@ NOTICE = (
     "> This is the book's text, with outlines in place of listings that would give a task away.\n"
     "> Where it speaks of code or a test that is not here, it describes the book's version, which\n"
     "> often does more than [your tasks](../../README.md) ask."
-)
-WITHHELD_CELL = (
-    "# This cell would give a task away, and is withheld. The outputs below are the book's.\n"
-    "# Cells that need what it defines can be read, but not run again."
 )
 WITHHELD_ANSWER = "\n\n*The answer would give a task away, and is withheld.*"
 
@@ -47,8 +43,9 @@ def reading_for(clone: Path, tasks: Sequence[Task], code: Tree) -> Tree:
         text = PASTED.sub(partial(_listing, tasks=tasks, outlines=outlines), ANSWER.sub("", text))
         text = text.replace("\n\n", f"\n\n{NOTICE}\n\n", 1)  # under the title
         tree[page] = _without_dead_links(text, page, tree | code).encode()
-        tree[notebook] = _notebook(notebook, tree | code)
-    return tree
+        prose = partial(_notebook_prose, notebook=notebook, tree=tree | code)
+        tree[notebook] = notebook_for(tree[notebook], tasks, prose)
+    return tree | {path: script_for(tree[path]) for path in tree if path.endswith(".py")}
 
 
 def _step_is_a_task(tasks: Sequence[Task]) -> bool:
@@ -111,16 +108,5 @@ def _without_dead_links(text: str, page: str, tree: Tree) -> str:
     return LINK.sub(visit, text)
 
 
-def _notebook(path: str, tree: Tree) -> bytes:
-    notebook = json.loads(tree[path])
-    notebook["metadata"].pop("jupytext", None)  # its paired script is not handed out
-    # Colab's cell would put the book's package in the place of the learner's.
-    cells = notebook["cells"]
-    notebook["cells"] = [cell for cell in cells if "colab" not in cell["metadata"].get("tags", [])]
-    for cell in notebook["cells"]:
-        if "solution" in cell["metadata"].get("tags", []):
-            cell["source"] = WITHHELD_CELL
-        elif cell["cell_type"] == "markdown":
-            text = ANSWER.sub(WITHHELD_ANSWER, "".join(cell["source"]))
-            cell["source"] = _without_dead_links(text, path, tree).lstrip()
-    return json.dumps(notebook, indent=1).encode()
+def _notebook_prose(text: str, notebook: str, tree: Tree) -> str:
+    return _without_dead_links(ANSWER.sub(WITHHELD_ANSWER, text), notebook, tree)
