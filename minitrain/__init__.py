@@ -4,6 +4,10 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from minitrain.handover import hand_over_to_workspace
+
+hand_over_to_workspace()
+
 if TYPE_CHECKING:
     from minitrain.api import *  # noqa: F403
 else:
