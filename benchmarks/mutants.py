@@ -19,7 +19,7 @@ import libcst.matchers as m
 from libcst.metadata import MetadataWrapper, PositionProvider
 from mutmut.mutation.mutators import mutation_operators
 
-from minitrain.course.catalogue import Task, find_clone, load_tasks, of_chapters
+from minitrain.course.catalogue import Task, choose, find_clone, load_tasks
 from minitrain.course.cutting import find_definition, first_line
 from minitrain.course.processes import in_parallel
 from minitrain.course.runner import Settings, run_in_copy
@@ -127,7 +127,7 @@ def main():
     reference = reference_tree(CLONE, every_task)
     reference["tests/conftest.py"] += NO_SHRINKING
     first_stages = {task.file: task for task in every_task[::-1] if task.is_capstone}.values()
-    tasks = of_chapters(every_task, flags.chapters)
+    tasks = choose(every_task, flags.chapters)
     tasks = [task for task in tasks if not task.is_capstone or task in first_stages]
     mutants = [x for task in tasks for x in mutants_of(task, source_of(reference, task.file))]
     mutants = [mutant for mutant in mutants if flags.only in mutant.name]

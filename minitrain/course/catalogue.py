@@ -5,6 +5,7 @@ import re
 import tomllib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +35,8 @@ class Stage:
 class Task:
     """Some definitions of one file. `blanks` lose their bodies, and `helpers` go altogether.
 
-    A task with no blanks is a stage of a capstone: its file loses all but the docstring.
+    A task with no blanks is a stage of a capstone: its file loses all but the docstring. If it
+    shares that file with another chapter's capstone, `helpers` may name the part that is its own.
     """
 
     folder: str  # the chapter's, such as "04_loss_scaling"
@@ -55,6 +57,9 @@ class Task:
         """Build a task from what `tasks.toml`, or a workspace, says of it."""
         stages: Any = [Stage(**stage) for stage in entry.get("stages", [])]
         return cls(**entry | {"stages": stages})
+
+    def __hash__(self) -> int:
+        return hash(self.label)
 
     @property
     def chapter(self) -> int:
@@ -100,16 +105,21 @@ def find_clone() -> Path:
 
 
 def listed_tasks(root: Path) -> list[Task]:
+    lists = sorted(root.glob("chapters/*/tasks.toml"))
+    return [task for path in lists for task in tasks_in(path.parent.name, path.read_text("utf-8"))]
+
+
+def tasks_in(folder: str, toml: str) -> list[Task]:
     tasks = []
-    for path in sorted(root.glob("chapters/*/tasks.toml")):
-        try:
-            entries = tomllib.loads(path.read_text(encoding="utf-8")).get("task", [])
-            for position, entry in enumerate(entries, start=1):
-                bugs = [Bug(**bug) for bug in entry.pop("bug", [])]
-                place = {"folder": path.parent.name, "position": position}
-                tasks.append(Task.from_entry(entry | place | {"bugs": bugs}))
-        except (tomllib.TOMLDecodeError, TypeError) as error:
-            raise UserError(f"{path} cannot be read ({error}): see docs/teaching.md") from None
+    try:
+        for position, entry in enumerate(tomllib.loads(toml).get("task", []), start=1):
+            bugs = [Bug(**bug) for bug in entry.pop("bug", [])]
+            place = {"folder": folder, "position": position}
+            tasks.append(Task.from_entry(entry | place | {"bugs": bugs}))
+    except (tomllib.TOMLDecodeError, TypeError) as error:
+        raise UserError(
+            f"chapters/{folder}/tasks.toml cannot be read ({error}): see docs/teaching.md"
+        ) from None
     return tasks
 
 
@@ -138,9 +148,10 @@ def _check_stages(task: Task, source: str) -> None:
         )
 
 
-def of_chapters(tasks: Sequence[Task], chapters: str | None) -> list[Task]:
+def choose(tasks: Sequence[Task], chapters: str | None, words: Sequence[str] = ()) -> list[Task]:
+    """Apply `--chapters`, and then `--tasks`."""
     chosen = chosen_chapters({task.chapter for task in tasks}, chapters, "tasks")
-    return [task for task in tasks if task.chapter in chosen]
+    return named([task for task in tasks if task.chapter in chosen], *words)
 
 
 def chosen_chapters(known: set[int], chapters: str | None, what: str) -> list[int]:
@@ -159,21 +170,40 @@ def chosen_chapters(known: set[int], chapters: str | None, what: str) -> list[in
     return sorted(chosen & known)
 
 
-def chapter_list(tasks: Sequence[Task]) -> str:
-    return ",".join(map(str, sorted({task.chapter for task in tasks})))
-
-
-def named(tasks: Sequence[Task], word: str | None) -> list[Task]:
-    """Choose by a chapter's number, or by a task's number or name. None stands for all."""
-    if word is None:
+def named(tasks: Sequence[Task], *words: str) -> list[Task]:
+    """Choose by words such as "4", "4.2", "plan", "4.1-4.3" or "4,plan". No words stand for all."""
+    if not words:
         return list(tasks)
-    key = word.lower().replace("-", "_")
-    chosen = [
-        task
-        for task in tasks
-        if key in (task.name, task.number, task.folder) or key.lstrip("0") == str(task.chapter)
-    ]
-    if not chosen:
-        labels = ", ".join(task.label for task in tasks)
-        raise UserError(f"there is no chapter or task {word!r} here: the tasks are {labels}")
-    return chosen
+    parts = re.sub(r"\s*-\s*", "-", " ".join(words)).replace(",", " ").split() or [""]
+    chosen = {task for part in parts for task in _span(tasks, part)}
+    return [task for task in tasks if task in chosen]
+
+
+def _span(tasks: Sequence[Task], word: str) -> Sequence[Task]:
+    """Return what one word names, or else the range from its first half to its second."""
+
+    def places(name: str) -> list[int]:
+        key = name.lower().replace("-", "_")
+        return [
+            index
+            for index, task in enumerate(tasks)
+            if key in (task.name, task.number, task.folder) or key.lstrip("0") == str(task.chapter)
+        ]
+
+    for first, last in [(word, word), word.partition("-")[::2]]:
+        if places(first) and places(last) and places(first)[0] <= places(last)[-1]:
+            return tasks[places(first)[0] : places(last)[-1] + 1]
+    chapter = re.match(r"\d*", word)
+    near = [task for task in tasks if chapter and chapter[0] == str(task.chapter)] or tasks
+    raise UserError(
+        f"there is no chapter, task or range {word!r} here: write one such as "
+        f"{near[0].number}-{near[-1].number}, or any of {', '.join(task.label for task in near)}"
+    )
+
+
+def numbers_of(tasks: Sequence[Task]) -> str:
+    """Write tasks in the way that `named` reads them, as in "4.1-4.3,6.7"."""
+    # Within a run of consecutive tasks, a task's position is always as far from its index.
+    groups = groupby(enumerate(tasks), lambda pair: (pair[1].chapter, pair[1].position - pair[0]))
+    runs = [[task.number for _, task in group] for _, group in groups]
+    return ",".join(run[0] if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs)

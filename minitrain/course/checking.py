@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from minitrain.course.catalogue import Task, find_clone, listed_tasks
 from minitrain.course.in_process import Failure, run_stages
 from minitrain.course.stages import checklist
+from minitrain.course.workspace import MANIFEST, Workspace
 from minitrain.errors import UserError
 from minitrain.extras import require
 from minitrain.terminal import say
@@ -86,9 +87,16 @@ def _from_file(error: BaseException, file: str) -> Any:
 
 
 def _root() -> Path:
-    """A wheel has a copy of the tasks and their tests, which hatch_build.py puts there."""
-    in_wheel = Path(__file__).with_name("graded")
+    """Find the tasks and their tests. A wheel has a copy, which hatch_build.py puts there."""
+    in_wheel, beside = Path(__file__).with_name("graded"), Path(__file__).resolve().parents[2]
+    if (beside / MANIFEST).is_file():
+        return beside
     return in_wheel if in_wheel.is_dir() else find_clone()
+
+
+def _tasks() -> list[Task]:
+    is_workspace = (_root() / MANIFEST).is_file()
+    return Workspace.around(_root()).tasks if is_workspace else listed_tasks(_root())
 
 
 class _Page(NamedTuple):
@@ -100,7 +108,7 @@ class _Page(NamedTuple):
 @cache
 def _pages() -> list[_Page]:
     pages: list[_Page] = []
-    capstones = (task for task in listed_tasks(_root()) if task.is_capstone)
+    capstones = (task for task in _tasks() if task.is_capstone)
     for _, (first, *others) in groupby(capstones, lambda task: task.chapter):
         tests = (_root() / first.tests).read_text(encoding="utf-8")
         names = set(re.findall(r"\bpage\.([A-Za-z]\w*)", tests))
@@ -111,8 +119,10 @@ def _pages() -> list[_Page]:
 
 
 def _known_names() -> str:
+    if not _pages():
+        raise UserError(f"the workspace {_root()} sets no page: use `minitrain course check` there")
     *names, last = (name for page in _pages() for name in page.own_names)
-    return f"{', '.join(names)} or {last}"
+    return f"{', '.join(names)} or {last}" if names else last
 
 
 def _checked(

@@ -2,7 +2,7 @@
 
 import ast
 import re
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 
 from minitrain.course.catalogue import Bug, Task
@@ -14,14 +14,15 @@ BLANK_ERROR = re.compile(r"NotImplementedError: task (\d+\.\d+ \w+)")
 MISSING_NAME = re.compile(r"module 'minitrain\.simple\.\w+' has no attribute '(\w+)'")
 
 
-def cut(source: str, tasks: Iterable[Task]) -> str:
+def cut(source: str, tasks: Sequence[Task]) -> str:
     """Take the answers to these tasks out of their file."""
+    if any(task.is_capstone and not task.helpers for task in tasks):
+        docstring = ast.parse(source).body[0]
+        return "".join(source.splitlines(keepends=True)[: docstring.end_lineno])
+    helpers = {name: task for task in tasks for name in task.helpers}  # stages repeat theirs
+    for name, task in helpers.items():
+        source = _without(source, _find(source, name, task))
     for task in tasks:
-        if task.is_capstone:
-            docstring = ast.parse(source).body[0]
-            return "".join(source.splitlines(keepends=True)[: docstring.end_lineno])
-        for name in task.helpers:
-            source = _without(source, _find(source, name, task))
         for index, name in enumerate(task.blanks):
             heading = f"Task {task.label}: {task.title}"
             note = f"{heading}\n\n{task.statement}" if index == 0 else f"{heading}, continued."

@@ -5,8 +5,9 @@ import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from minitrain.course.catalogue import Task, chapter_list, load_tasks
+from minitrain.course.catalogue import Task, load_tasks, numbers_of
 from minitrain.course.private import read_private_tests, require_the_reference_to_pass
+from minitrain.course.releases import graded_files
 from minitrain.course.runner import Settings
 from minitrain.course.tree import read_files, reference_tree, template
 from minitrain.errors import UserError
@@ -29,9 +30,9 @@ def package(
         raise UserError(f"--minutes is {minutes}: Gradescope allows from 1 to {MOST_MINUTES}")
     if out.exists():
         raise UserError(f"{out} exists, and would be overwritten: name a new --out")
-    lists = {clone / "chapters" / task.folder / "tasks.toml" for task in tasks}
-    tree = reference_tree(clone, tasks) | read_files(clone, [*lists, clone / "README.md"])
-    flags = f"--chapters {chapter_list(tasks)} --seed {settings.seed}"
+    tree = reference_tree(clone, tasks) | graded_files(clone)
+    tree |= read_files(clone, [clone / "README.md"])  # which pip wants
+    flags = f"--tasks {numbers_of(tasks)} --seed {settings.seed}"
     flags += f" --time-limit {settings.time_limit:g}"
     if private_tests := read_private_tests(private, load_tasks(clone)):
         require_the_reference_to_pass(tree | private_tests, tasks, settings)
@@ -55,6 +56,6 @@ def settings_needed(clone: Path, tasks: Sequence[Task], minutes: int) -> str:
     memory = "1.5 GB, as ranks fill most of the default" if has_ranks else "the default of 768 MB"
     advice = f"Under Autograder Settings, choose {memory}, and a timeout of {minutes} minutes."
     if (needed := math.ceil(len(tasks) / TASKS_PER_MINUTE)) > minutes:
-        remedy = f"--minutes {needed}" if needed <= MOST_MINUTES else "fewer --chapters"
+        remedy = f"--minutes {needed}" if needed <= MOST_MINUTES else "fewer --tasks"
         advice += f" That may be too short for {len(tasks)} tasks: package again with {remedy}."
     return advice

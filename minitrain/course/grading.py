@@ -1,190 +1,235 @@
-"""Scoring submissions, and writing the marks for Gradescope and for a spreadsheet."""
+"""`minitrain course grade`: testing each submission, and noting what deserves a closer look."""
 
-import csv
-import io
-import json
-import re
-from collections.abc import Sequence
-from functools import partial
-from itertools import starmap
+import ast
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache, cached_property, partial
 from pathlib import Path
-from typing import Any
 
-from minitrain.course.catalogue import Task, chapter_list, load_tasks, of_chapters
-from minitrain.course.private import (
-    hide_private_failure,
-    read_private_tests,
-    require_the_reference_to_pass,
-)
+from minitrain.course.assignments import Assignment, Wishes, assign
+from minitrain.course.catalogue import Task, numbers_of
+from minitrain.course.copies import ALIKE, Phrases, likeness, phrases_of
+from minitrain.course.cutting import find_definition
+from minitrain.course.marks import Marks, Spreadsheet, one_line, write_results
+from minitrain.course.private import hide_private_failure, require_the_reference_to_pass
 from minitrain.course.processes import in_parallel
+from minitrain.course.releases import History, blob_id
 from minitrain.course.roster import list_submissions
 from minitrain.course.runner import Outcome, Settings, run_in_copy
-from minitrain.course.stages import earned, report
-from minitrain.course.submissions import Submission, Upload, choose_files, is_reference, read_upload
-from minitrain.course.tree import Tree, reference_tree, with_blanks
+from minitrain.course.submissions import Submission, Upload, choose_files, read_upload, same_code
 from minitrain.errors import UserError
-from minitrain.files import is_vacant, write_text
+from minitrain.files import is_vacant
 from minitrain.terminal import say
 
-Marks = list[tuple[Task, Outcome]]
-
-NO_SANDBOX = "This runs students' code with your rights. It is no sandbox."
 NOT_REACHED = Outcome(
     "stopped", "Grading ended before this task did: it ran out of time or memory."
 )
+
+
+@dataclass(eq=False)
+class Student:
+    name: str
+    assignment: Assignment
+    upload: Upload
+    submission: Submission
+
+    @cached_property
+    def phrases(self) -> dict[str, Phrases]:
+        """What the student has added to each file."""
+        files, handed_out = self.submission.files, self.assignment.handed_out
+        return {file: phrases_of(files[file]) - phrases_of(handed_out[file]) for file in files}
+
+    @cached_property
+    def like_the_reference(self) -> dict[str, float]:
+        reference, handed_out = self.assignment.reference, self.assignment.handed_out
+        return {
+            file: likeness(own, phrases_of(reference[file]) - phrases_of(handed_out[file]))
+            for file, own in self.phrases.items()
+        }
+
+    def was_not_set(self, task: Task) -> bool:
+        workspaces = self.upload.workspaces.values()
+        return bool(workspaces) and not any(task.name in names for names in workspaces)
 
 
 def grade(
     clone: Path,
     path: Path,
     out: Path,
-    chapters: str | None,
     single: bool | None,
+    wishes: Wishes,
     settings: Settings,
     results_file: Path | None = None,
-    private_tests: Path | None = None,
 ) -> None:
-    every_task = load_tasks(clone)
-    tasks = of_chapters(every_task, chapters)
     if not is_vacant(out):
         raise UserError(f"{out} is in use, and would be overwritten: name a new --out")
-    reference = reference_tree(clone, tasks) | read_private_tests(private_tests, every_task)
-    roster = list_submissions(path, {task.file for task in every_task}, single)
-    uploads = [read_upload(paths, tasks) for paths in roster.values()]
-    if single is None and len(uploads) == 1 and uploads[0].looks_like_a_class:
+    with tempfile.TemporaryDirectory(prefix="minitrain-") as scratch:
+        history = History(clone, Path(scratch))
+        known = history.present if wishes.release is None else history.named(wishes.release)
+        roster = list_submissions(path, {task.file for task in known.tasks}, single)
+        if results_file and len(roster) > 1:
+            raise UserError(f"--results is for one submission, and {path} has several: omit it")
+        usual, students = _read_class(history, roster, wishes, must_be_one=single is None)
+        assignments = list(dict.fromkeys([usual, *(student.assignment for student in students)]))
+        if not results_file:  # an autograder has no time to spare, and `package` has seen to it
+            for each in assignments:
+                _prove(each, settings, is_present=each.release is history.present)
+
+        count = f"{len(roster)} submission{'s' * (len(roster) != 1)}"
+        say(f"Grading {count} on {numbers_of(usual.tasks)} of {usual.release.name}.")
+        confinement = "confined" if settings.sandbox else "with your rights, in no sandbox"
+        say(f"The seed is {settings.seed}. Students' code runs {confinement}.")
+        alone = list(roster.values()) == [[path.resolve()]]
+        if not alone:
+            _name_what_is_passed_over(path, roster)
+
+        sheet = Spreadsheet(out / "grades.csv", [task for a in assignments for task in a.tasks])
+        work = [partial(_outcome, s, t, settings) for s in students for t in s.assignment.tasks]
+        with in_parallel(work, settings.jobs) as outcomes:
+            for student in students:
+                folder = out if alone else out / "results" / student.name
+                shown = _remarks(student)
+                private = [*_oddities(student, usual), *_copies(student, students)]
+                file = results_file or folder / "results.json"
+                marks = _collect(student.assignment.tasks, outcomes, file, shown, private)
+                say(sheet.add(student.name, marks, shown + private))
+    say(f"The marks are in {sheet.file}")
+
+
+def _read_class(
+    history: History, roster: dict[str, list[Path]], wishes: Wishes, must_be_one: bool
+) -> tuple[Assignment, list[Student]]:
+    """Read each upload twice: its workspace says the release, and the release says which files."""
+    manifests = {name: read_upload(paths, []) for name, paths in roster.items()}
+    if must_be_one and len(roster) == 1:
+        _refuse_a_whole_class(*roster, read_upload(*roster.values(), history.present.tasks))
+    usual, own = assign(history, roster, manifests, wishes)
+    versions_of = cache(history.versions_of)
+
+    def is_ours(assignment: Assignment, file: str, content: bytes) -> bool:
+        return same_code(content, assignment.reference[file]) or blob_id(content) in versions_of(
+            file
+        )
+
+    students = []
+    for name, assignment in own.items():
+        if isinstance(assignment, UserError):
+            problems = {task.file: f"Not graded, since {assignment}." for task in usual.tasks}
+            students.append(Student(name, usual, manifests[name], Submission(problems=problems)))
+            continue
+        upload = read_upload(roster[name], assignment.tasks)
+        upload.damaged[:] = manifests[name].damaged
+        knows: Callable[[str, bytes], bool] = partial(is_ours, assignment)
+        submission = choose_files(upload, assignment.tasks, assignment.handed_out, knows)
+        students.append(Student(name, assignment, upload, submission))
+    return usual, students
+
+
+def _refuse_a_whole_class(name: str, upload: Upload) -> None:
+    if upload.looks_like_a_class:
         raise UserError(
-            f"{path} seems to hold several people's work as one submission: unzip it, and name "
+            f"{name} seems to hold several people's work as one submission: unzip it, and name "
             "the folder that they are in with --batch, or else pass --single"
         )
-    if results_file and len(roster) > 1:
-        raise UserError(f"--results is for one submission, and {path} has several: omit it")
-    if chapters is None:
-        tasks = _agreed_tasks(uploads, tasks)
-    handed_out = with_blanks(reference, tasks)
-    submissions = [choose_files(upload, tasks, reference, handed_out) for upload in uploads]
-    tasks = [task for task in tasks if not task.is_capstone or _was_set(task, uploads, submissions)]
-    if not results_file:  # an autograder has no time to spare, and `package` has seen to it
-        require_the_reference_to_pass(reference, tasks, settings)
-
-    count = f"{len(roster)} submission{'s' * (len(roster) != 1)}"
-    say(f"{NO_SANDBOX}\nGrading {count} on chapters {chapter_list(tasks)}, seed {settings.seed}.")
-    rows: list[list[Any]] = [["name", "score", "max_score", *(t.label for t in tasks), "notes"]]
-    work = [partial(_outcome, reference, s, task, settings) for s in submissions for task in tasks]
-    alone = list(roster.values()) == [[path.resolve()]]
-    if not alone:
-        taken = {each for paths in roster.values() for each in paths}
-        if others := [_one_line(each.name) for each in sorted(path.iterdir()) if each not in taken]:
-            say(_encodable(f"Passed over, as they hold no solution: {', '.join(others)}"))
-    with in_parallel(work, settings.jobs) as outcomes:
-        for name, upload, submission in zip(roster, uploads, submissions, strict=True):
-            shown = _remarks(upload, submission, tasks)
-            private = _suspicions(upload, submission, tasks, reference)
-            file = results_file or (out if alone else out / "results" / name) / "results.json"
-            marks = [(task, NOT_REACHED) for task in tasks]
-            for index, task in enumerate(tasks):
-                _write_results(file, marks, shown, private)  # in case time or memory runs out
-                outcome, note = hide_private_failure(task, next(outcomes))
-                marks[index], private = (task, outcome), private + note
-            _write_results(file, marks, shown, private)
-            remarks = shown + private
-            rows.append(_row(name, marks, remarks))
-            out.mkdir(parents=True, exist_ok=True)
-            write_text(out / "grades.csv", _csv(rows))  # each time, in case of an interruption
-            lines = [f"{rows[-1][1]:5g} of {rows[-1][2]:g}  {name}", *remarks]
-            say(_encodable("\n        ".join(map(_one_line, lines))))
-    say(f"The marks are in {out / 'grades.csv'}")
 
 
-def _agreed_tasks(uploads: Sequence[Upload], tasks: list[Task]) -> list[Task]:
-    """Students can edit what their workspaces say, so it is believed only if all say the same."""
-    claims = {frozenset(names) for each in uploads for names in each.workspaces.values()}
-    if len(claims) > 1:
-        raise UserError("the workspaces are for different chapters: choose with --chapters")
-    return [task for task in tasks for names in claims if task.name in names] or tasks
+def _prove(assignment: Assignment, settings: Settings, is_present: bool) -> None:
+    """If the reference itself fails, so would everybody, and none could see why."""
+    tree, tasks = assignment.reference, assignment.tasks
+    if not is_present:  # another release may need libraries that are not installed
+        work = [partial(run_in_copy, tree, task, settings) for task in tasks]
+        with in_parallel(work, settings.jobs) as outcomes:
+            for task, outcome in zip(tasks, outcomes, strict=True):
+                if not (outcome.passed or outcome.last_test.startswith(task.private_tests)):
+                    raise UserError(
+                        f"the reference of {assignment.release.name} fails {task.label} here "
+                        f"({'; '.join(outcome.detail.splitlines())}): install the versions in its "
+                        "constraints.txt"
+                    )
+    require_the_reference_to_pass(tree, tasks, settings)
 
 
-def _was_set(task: Task, uploads: Sequence[Upload], submissions: Sequence[Submission]) -> bool:
-    """Older workspaces have no capstones. Their marks must be out of the points that they have."""
-    in_a_workspace = any(task.name in names for u in uploads for names in u.workspaces.values())
-    return in_a_workspace or any(task.file in each.files for each in submissions)
+def _name_what_is_passed_over(path: Path, roster: dict[str, list[Path]]) -> None:
+    taken = {each for paths in roster.values() for each in paths}
+    if others := [one_line(each.name) for each in sorted(path.iterdir()) if each not in taken]:
+        say(f"Passed over, as they hold no solution: {', '.join(others)}")
 
 
-def _remarks(upload: Upload, submission: Submission, tasks: Sequence[Task]) -> list[str]:
-    """Say what became of the files. The student sees this too."""
-    graded = {task.file for task in tasks}
-    remarks = [problem for file, problem in submission.problems.items() if file in graded]
-    return [*remarks, *submission.doubts.values(), *upload.damaged[:3]]
-
-
-def _suspicions(
-    upload: Upload, submission: Submission, tasks: Sequence[Task], reference: Tree
-) -> list[str]:
-    """Say what an instructor would want to look into. The student does not see this."""
-    remarks = []
-    if same := [f for f, code in submission.files.items() if is_reference(code, reference[f])]:
-        remarks.append(f"The same as the reference: {', '.join(same)}.")
-    were_set = set[str]().union(*upload.workspaces.values())
-    unset = [t.label for t in tasks if t.name not in were_set and t.file in submission.files]
-    if were_set and unset:
-        remarks.append(f"Its workspace did not set {', '.join(unset)}.")
-    return remarks
-
-
-def _outcome(reference: Tree, submission: Submission, task: Task, settings: Settings) -> Outcome:
+def _outcome(student: Student, task: Task, settings: Settings) -> Outcome:
     """Only the task's own file is the student's, so a broken one costs no other file's tasks."""
-    if task.file not in submission.files:
-        return Outcome("missing", submission.problems[task.file])
-    return run_in_copy(reference | {task.file: submission.files[task.file]}, task, settings)
+    files, reference = student.submission.files, student.assignment.reference
+    if task.file not in files:
+        return Outcome("missing", student.submission.problems[task.file])
+    if student.was_not_set(task) and _came_solved(task, files[task.file], reference[task.file]):
+        return Outcome("missing", "Its workspace did not set this task, so it came solved.")
+    return run_in_copy(reference | {task.file: files[task.file]}, task, settings)
 
 
-def _write_results(file: Path, marks: Marks, shown: list[str], private: list[str]) -> None:
-    """Write Gradescope's format. It stores `extra_data`, and shows students the `output`s."""
-    tests = [
-        {
-            "name": f"{task.name}: {task.title}",
-            "number": task.number,
-            "score": earned(task, outcome),
-            "max_score": task.points,
-            "output": _encodable(report(task, outcome)),
-            "visibility": "visible",
-        }
-        for task, outcome in marks
-    ]
-    results = {
-        "score": sum(starmap(earned, marks)),
-        "output": _encodable("\n".join(shown)),
-        "stdout_visibility": "hidden",  # all the notes are printed there
-        "extra_data": {"notes": list(map(_encodable, private))},
-        "tests": tests,
-    }
-    file.parent.mkdir(parents=True, exist_ok=True)
-    write_text(file, json.dumps(results, indent=2) + "\n")
+def _came_solved(task: Task, content: bytes, reference: bytes) -> bool:
+    """A file can have one task that was set, and another that was not."""
+    with suppress(SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+        theirs, ours = (
+            [
+                ast.dump(find_definition(source.decode(), name))
+                for name in task.blanks + task.helpers
+            ]
+            for source in (content, reference)
+        )
+        return bool(ours) and theirs == ours
+    return False
 
 
-def _row(name: str, marks: Marks, remarks: list[str]) -> list[Any]:
-    scores = list(starmap(earned, marks))
-    notes = [f"{task.number} {outcome.status}" for task, outcome in marks if not outcome.passed]
-    most = sum(task.points for task, _ in marks)
-    return [_as_text(name), sum(scores), most, *scores, _as_text("; ".join(notes + remarks))]
+def _collect(
+    tasks: Sequence[Task],
+    outcomes: Iterator[Outcome],
+    file: Path,
+    shown: list[str],
+    private: list[str],
+) -> Marks:
+    """Wait for one student's outcomes. Their notes for the instructor are added to `private`."""
+    marks = [(task, NOT_REACHED) for task in tasks]
+    for index, task in enumerate(tasks):
+        write_results(file, marks, shown, private)  # in case time or memory runs out
+        outcome, notes = hide_private_failure(task, next(outcomes))
+        marks[index] = task, outcome
+        private += [
+            note for note in [*notes, *getattr(outcome, "notes", ())] if note not in private
+        ]
+    write_results(file, marks, shown, private)
+    return marks
 
 
-def _as_text(cell: str) -> str:
-    """A spreadsheet would run "=1+1" as a formula, in quotes or not."""
-    is_formula = cell.lstrip().startswith(("=", "+", "-", "@"))
-    return _encodable("'" * is_formula + _one_line(cell))
+def _remarks(student: Student) -> list[str]:
+    """Say what became of the files. The student sees this too."""
+    submission = student.submission
+    problems = dict.fromkeys(submission.problems.values())
+    return [*problems, *submission.doubts.values(), *student.upload.damaged[:3]]
 
 
-def _one_line(text: str) -> str:
-    """Spell out line breaks and other control codes, as Python would."""
-    return re.sub(r"[\x00-\x1f\x85\u2028\u2029]", lambda found: ascii(found[0])[1:-1], text)
+def _oddities(student: Student, usual: Assignment) -> Iterator[str]:
+    """Say how a workspace differs from what was handed out. A student could have edited it."""
+    release = student.assignment.release
+    if release is not usual.release:
+        yield f"Graded by its workspace's {release.name}, and most others by {usual.release.name}."
+    elif not all(map(release.may_have_made, student.upload.manifests.values())):
+        yield f"It has a workspace of another release, and was graded by {release.name}."
+    tasks = [task for task in student.assignment.tasks if task.file in student.submission.files]
+    if unset := [task.label for task in tasks if student.was_not_set(task)]:
+        yield f"Its workspace did not set {', '.join(unset)}."
 
 
-def _csv(rows: list[list[Any]]) -> str:
-    buffer = io.StringIO()
-    csv.writer(buffer, quoting=csv.QUOTE_NONNUMERIC).writerows(rows)
-    return "\ufeff" + buffer.getvalue()  # without this mark, Excel misreads accents
-
-
-def _encodable(text: str) -> str:
-    """A file's name need not be valid Unicode."""
-    return text.encode(errors="backslashreplace").decode()
+def _copies(student: Student, everybody: Sequence[Student]) -> Iterator[str]:
+    for file, content in student.submission.files.items():
+        if same_code(content, student.assignment.reference[file]):
+            yield f"The same as the reference: {file}."
+        elif (share := student.like_the_reference[file]) >= ALIKE:
+            yield f"Like the reference, names and comments aside: {file} ({share:.0%})."
+        else:  # copies of the reference are like each other too, and that says nothing more
+            others = (each for each in everybody if each is not student and file in each.phrases)
+            shares = {o.name: likeness(student.phrases[file], o.phrases[file]) for o in others}
+            if alike := [f"{name} ({x:.0%})" for name, x in shares.items() if x >= ALIKE]:
+                more = f" and {len(alike) - 3} more" if len(alike) > 3 else ""
+                names = ", ".join(alike[:3]) + more
+                yield f"Like a classmate's, names and comments aside: {file} of {names}."

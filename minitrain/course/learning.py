@@ -1,12 +1,12 @@
 """What a learner runs in a workspace: `check` and `hint`."""
 
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import starmap
 from pathlib import Path
 
-from minitrain.course.catalogue import Task, named
+from minitrain.course.catalogue import Task, named, numbers_of
 from minitrain.course.hunt import NO_SYMPTOM
 from minitrain.course.processes import in_parallel
 from minitrain.course.runner import Outcome, Settings, run_task
@@ -15,19 +15,21 @@ from minitrain.course.workspace import Workspace
 from minitrain.terminal import say
 
 
-def check(which: str | None, settings: Settings) -> bool:
+def check(which: Sequence[str], settings: Settings) -> bool:
     """Print each task's state, and the first failure in full. Return whether all passed."""
     workspace = Workspace.around(Path.cwd())
-    tasks, outcomes = named(workspace.tasks, which), []
+    tasks, outcomes = named(workspace.tasks, *which), []
+    versions = {task: workspace.checksum(task) for task in tasks}  # it may be edited meanwhile
     work = [partial(_outcome, workspace, task, settings) for task in tasks]
     with in_parallel(work, settings.jobs) as results:
-        if workspace.symptom and which is None:
+        if workspace.symptom and not which:
             return _check_hunt(workspace, results)
         for task, outcome in zip(tasks, results, strict=True):
             share = f", with {earned(task, outcome):g} of {task.points:g} points"
             state = outcome.status + share * bool(outcome.stages_passed)
             say(f"{task.number:>5} {task.name:<21}{state}")
             workspace.note("passed", task.name, outcome.passed)
+            workspace.note("checked", task.name, versions[task])
             outcomes.append((task, outcome))
 
     done = sum(outcome.passed for _, outcome in outcomes)
@@ -64,12 +66,17 @@ def _check_hunt(workspace: Workspace, outcomes: Iterator[Outcome]) -> bool:
 
 
 def _capstone_checklist(workspace: Workspace, task: Task) -> str:
-    """A capstone's stages are tasks of their own, so their states come from the latest checks."""
+    """A capstone's stages are tasks of their own. An earlier check counts if it saw this file."""
     if not task.is_capstone:
         return ""
     stages = [each for each in workspace.tasks if each.tests == task.tests]
-    passed = workspace.recall("passed")
-    return checklist(stages, [bool(passed.get(stage.name)) for stage in stages]) + "\n\n"
+    passed, checked, now = *map(workspace.recall, ("passed", "checked")), workspace.checksum(task)
+    states = [bool(passed.get(s.name)) if checked.get(s.name) == now else None for s in stages]
+    text = checklist(stages, states, failed=stages.index(task))
+    if None in states:
+        command = f"minitrain course check {numbers_of(stages)}"
+        text += f"\n\n[?] has not been checked on the file as it is now. To do so: {command}"
+    return text + "\n\n"
 
 
 def _outcome(workspace: Workspace, task: Task, settings: Settings) -> Outcome:
@@ -85,7 +92,8 @@ def _outcome(workspace: Workspace, task: Task, settings: Settings) -> Outcome:
 def hint(which: str | None) -> None:
     """Show one hint more than last time, for the first task that has not passed a check."""
     workspace = Workspace.around(Path.cwd())
-    tasks, passed = named(workspace.tasks, which), workspace.recall("passed")
+    tasks = named(workspace.tasks, which) if which else workspace.tasks
+    passed = workspace.recall("passed")
     task = next((task for task in tasks if not passed.get(task.name)), None)
     if workspace.clues:
         title, hints = "The bug", workspace.clues

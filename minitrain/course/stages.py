@@ -12,13 +12,21 @@ def earned(task: Task, outcome: Outcome) -> float:
     return sum(stage.points for stage in task.stages[: outcome.stages_passed])
 
 
-def checklist(stages: Sequence[Stage | Task], passed: Sequence[bool]) -> str:
-    """Draw a line for each stage, and point at the first that has not passed."""
-    upcoming = next((index for index, done in enumerate(passed) if not done), None)
-    return "\n".join(
-        f"[{'x' if done else ' '}] {stage.title} ({stage.points:g}){'  <- next' * (i == upcoming)}"
-        for i, (stage, done) in enumerate(zip(stages, passed, strict=True))
-    )
+def checklist(
+    stages: Sequence[Stage | Task], passed: Sequence[bool | None], failed: int | None = None
+) -> str:
+    """Draw a line for each stage. None stands for a stage whose state is not known.
+
+    An arrow points at the stage `failed`, or else at the first that is known not to pass.
+    """
+    if failed is None and False in passed:
+        failed = passed.index(False)
+    boxes = {True: "[x]", False: "[ ]", None: "[?]"}
+    lines = [
+        f"{boxes[state]} {stage.title} ({stage.points:g}){'  <- next' if index == failed else ''}"
+        for index, (stage, state) in enumerate(zip(stages, passed, strict=True))
+    ]
+    return "\n".join(lines)
 
 
 def report(task: Task, outcome: Outcome) -> str:

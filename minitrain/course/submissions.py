@@ -4,16 +4,16 @@ import io
 import json
 import re
 import tokenize
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from hashlib import sha256
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 from minitrain.course.catalogue import Task
 from minitrain.course.packing import Found, read_packed
 from minitrain.course.roster import plain_name, student_in
-from minitrain.course.tree import Tree, template
+from minitrain.course.tree import Tree
 from minitrain.course.workspace import MANIFEST
 
 
@@ -23,8 +23,13 @@ class Upload:
 
     found: Found
     unreadable: list[str]
-    workspaces: dict[PurePosixPath, set[str]]  # and the names of their tasks
+    manifests: dict[PurePosixPath, dict[str, Any]]  # by their workspace's folder
     damaged: list[str]  # a sentence on each workspace whose tasks could not be read
+
+    @property
+    def workspaces(self) -> dict[PurePosixPath, set[str]]:
+        """The names of the tasks that each workspace sets."""
+        return {folder: set_by(manifest) for folder, manifest in self.manifests.items()}
 
     @property
     def looks_like_a_class(self) -> bool:
@@ -48,31 +53,37 @@ class Submission:
 def read_upload(paths: Sequence[Path], tasks: Sequence[Task]) -> Upload:
     names = {MANIFEST, *(PurePosixPath(task.file).name for task in tasks)}
     found, unreadable = read_packed(paths, lambda name: plain_name(name) in names)
-    workspaces, damaged = {}, []
-    for place in (place for place in found if place.name == MANIFEST):
+    manifests, damaged = {}, []
+    for place in (place for place in found if plain_name(place.name) == MANIFEST):
         try:
-            workspaces[place.parent] = {task["name"] for task in json.loads(found[place])["tasks"]}
+            set_by(manifest := json.loads(found[place]))
+            manifests[place.parent] = manifest
         except (ValueError, KeyError, TypeError, RecursionError):
             damaged.append(f"{place} is damaged, and was passed over.")
-    return Upload(found, unreadable, workspaces, damaged)
+    return Upload(found, unreadable, manifests, damaged)
+
+
+def set_by(manifest: dict[str, Any]) -> set[str]:
+    return {task["name"] for task in manifest["tasks"]}
 
 
 def choose_files(
-    upload: Upload, tasks: Sequence[Task], reference: Tree, handed_out: Tree
+    upload: Upload,
+    tasks: Sequence[Task],
+    handed_out: Tree,
+    is_ours: Callable[[str, bytes], bool],
 ) -> Submission:
-    """Find the student's version of each task's file."""
+    """Find the student's version of each task's file. `is_ours` knows the reference's files."""
     submission, found = Submission(), upload.found
     for file in dict.fromkeys(task.file for task in tasks):
-        copies = [place for place in found if _could_be(file, place, found[place], reference)]
+        copies = [place for place in found if _could_be(file, place, found[place], handed_out)]
         own = {task.name for task in tasks if task.file == file}
         # Last week's workspace has the reference's answers to this week's tasks.
         eligible = [place for place in copies if not upload.is_for_other_tasks(place, own)]
-        eligible = eligible or [p for p in copies if not is_reference(found[p], reference[file])]
+        eligible = eligible or [place for place in copies if not is_ours(file, found[place])]
         best = _likeliest(PurePosixPath(file), handed_out[file], eligible, found)
         if len({found[place] for place in best}) == 1:
-            submission.files[file] = _with_both_spellings(
-                _importable(found[best[0]]), reference[file]
-            )
+            submission.files[file] = _importable(found[best[0]])
             if others := [place for place in eligible if found[place] != found[best[0]]]:
                 submission.doubts[file] = f"Graded {best[0]}, and not {_some(others)}."
         elif best:
@@ -89,18 +100,12 @@ def same_code(first: bytes, second: bytes) -> bool:
     return first.split() == second.split()
 
 
-def is_reference(content: bytes, reference: bytes) -> bool:
-    """Recognise the reference's file, as it is or as an older workspace has it."""
-    digest = sha256(b" ".join(content.split())).hexdigest()[:12]
-    return same_code(content, reference) or digest.encode() in template("older_references").split()
-
-
-def _could_be(file: str, place: PurePosixPath, content: bytes, reference: Tree) -> bool:
+def _could_be(file: str, place: PurePosixPath, content: bytes, package: Tree) -> bool:
     """Go by the name. Where a page and a file of the engine share one, tell which is meant."""
     name = PurePosixPath(file).name
     if plain_name(place.name) != name:
         return False
-    folders = {PurePosixPath(path).parent.name for path in reference if path.endswith(f"/{name}")}
+    folders = {PurePosixPath(path).parent.name for path in package if path.endswith(f"/{name}")}
     if len(folders) == 1:
         return True
     if place.parent.name in folders:
@@ -130,17 +135,6 @@ def _importable(content: bytes) -> bytes:
             declared, _ = tokenize.detect_encoding(io.BytesIO(text.encode()).readline)
             return text.encode(declared)
     return content
-
-
-def _with_both_spellings(content: bytes, reference: bytes) -> bytes:
-    """A file from an old workspace may define names that the package now spells differently.
-
-    Its own lines stay as they are. See `parallel/old_names.py` for the call that is added.
-    """
-    call = b"keep_old_names(globals())"
-    if call in content or call not in reference:
-        return content
-    return content + b"\n\nfrom minitrain.parallel.old_names import keep_old_names\n" + call + b"\n"
 
 
 def _some(places: list[PurePosixPath]) -> str:

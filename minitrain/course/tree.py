@@ -13,7 +13,7 @@ TOP_FILES = ("pyproject.toml", "constraints.txt", "install.py", "hatch_build.py"
 
 def reference_tree(clone: Path, tasks: Sequence[Task]) -> Tree:
     """Take files by kind, so that no bytecode, editor's backup or ungraded test comes along."""
-    paths = [*(clone / name for name in TOP_FILES), *clone.glob("minitrain/**/*.py")]
+    paths = [path for pattern in (*TOP_FILES, "minitrain/**/*.py") for path in clone.glob(pattern)]
     paths += clone.glob("minitrain/course/templates/*")
     paths += [clone / task.tests for task in tasks]
     for folder in {"", *(task.folder for task in tasks)}:

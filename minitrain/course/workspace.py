@@ -9,15 +9,16 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
-from minitrain.course.catalogue import Task
+from minitrain.course.catalogue import Task, load_tasks
 from minitrain.course.handout import reading_for
 from minitrain.course.hunt import choose_hunt
+from minitrain.course.releases import record_of
 from minitrain.course.tree import reference_tree, template, with_blanks, with_bug, write_tree
 from minitrain.errors import UserError
 from minitrain.files import is_vacant, write_text
 
 MANIFEST, PROGRESS = "course.json", ".progress.json"
-FORMAT = 2
+FORMAT = 3
 
 
 @dataclass(frozen=True)
@@ -47,9 +48,13 @@ class Workspace:
         except (ValueError, KeyError, TypeError, RecursionError):
             raise UserError(f"{path / MANIFEST} is damaged: copy it from a new workspace") from None
 
-    def is_untouched(self, task: Task) -> bool:
+    def checksum(self, task: Task) -> str | None:
+        """Tell one version of the task's file from another."""
         file = self.path / task.file
-        return file.is_file() and self.untouched.get(task.file) == _checksum(file.read_bytes())
+        return _checksum(file.read_bytes()) if file.is_file() else None
+
+    def is_untouched(self, task: Task) -> bool:
+        return task.file in self.untouched and self.untouched[task.file] == self.checksum(task)
 
     def recall(self, topic: str) -> dict[str, Any]:
         """Read what earlier commands noted. Losing that does no harm."""
@@ -58,7 +63,7 @@ class Workspace:
         return {}
 
     def note(self, topic: str, name: str, value: Any) -> None:
-        progress = {each: self.recall(each) for each in ("passed", "hints")}
+        progress = {each: self.recall(each) for each in ("passed", "checked", "hints")}
         progress[topic][name] = value
         write_text(self.path / PROGRESS, json.dumps(progress))
 
@@ -81,6 +86,7 @@ def create(
 
     manifest = {
         "format": FORMAT,
+        "release": record_of(clone),
         "tasks": [
             asdict(replace(task, helpers=[], bugs=[], hints=_rot13(task.hints))) for task in tasks
         ],
@@ -92,20 +98,28 @@ def create(
     tree[MANIFEST] = json.dumps(manifest, indent=1).encode()
     tree[".gitignore"] = template("gitignore")
     brief = (hunt.brief if hunt else template("blanks.md")).decode().strip()
-    tree["README.md"] = template("workspace.md", brief=brief, tasks=_describe(tasks))
+    tree["README.md"] = template("workspace.md", brief=brief, tasks=_describe(clone, tasks))
     write_tree(tree, folder)
 
 
-def _describe(tasks: Sequence[Task]) -> str:
-    sections = []
-    for task in tasks:
-        if task.position == 1:
+def _describe(clone: Path, tasks: Sequence[Task]) -> str:
+    """State each task, and each stage of a capstone that one of them builds on."""
+    graded, chapter, sections = {task.name for task in tasks}, None, []
+    last_stage = {task.chapter: task.position for task in tasks if task.is_capstone}
+    for task in load_tasks(clone):
+        is_needed = task.is_capstone and task.position < last_stage.get(task.chapter, 0)
+        if not (task.name in graded or is_needed):
+            continue
+        if task.chapter != chapter:
+            chapter = task.chapter
             sections.append(
-                f"## Chapter {task.chapter}\n\nRead [the text](chapters/{task.folder}/README.md) "
+                f"## Chapter {chapter}\n\nRead [the text](chapters/{task.folder}/README.md) "
                 f"and [the notebook](notebooks/{task.folder}.ipynb) first."
             )
         names = ", ".join(f"`{name}`" for name in task.blanks) or "A stage of the capstone"
         points = f"{task.points:g} point{'s' * (task.points != 1)}"
+        if task.name not in graded:
+            points = "It earns no points here, but later stages build on it"
         sections += [
             f"### {task.label}: {task.title}",
             f"{names} in [{task.file}]({task.file}). {points}. [Tests]({task.tests}).",

@@ -15,7 +15,6 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-
 # A matmul's last bit can depend on the address of its operands, so each parameter starts on a
 # multiple of this many elements, as it would in a tensor of its own.
 ALIGNMENT = 16

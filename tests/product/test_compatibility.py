@@ -24,9 +24,6 @@ GATHERING = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 def broken_calls(promised, actual):
     """Say how a call of the first function could fail on the second, or mean something else."""
     old, new = (inspect.signature(fn).parameters for fn in (promised, actual))
-    called = actual.__init__ if isinstance(actual, type) else actual
-    renamed = getattr(called, "old_keywords", {})  # see parallel/old_names.py
-    old = {renamed.get(name, name): was for name, was in old.items()}
     for index, (name, was) in enumerate(old.items()):
         if was.kind in GATHERING:
             if was.kind not in [now.kind for now in new.values()]:
@@ -44,10 +41,9 @@ def broken_calls(promised, actual):
             yield f"{name} is new, and has no default"
 
 
-@pytest.mark.parametrize("kind", ["names", "used_by_submissions"])
-def test_every_name_is_there_and_takes_the_arguments_that_it_took(kind):
+def test_every_name_is_there_and_takes_the_arguments_that_it_took():
     breaks = []
-    for line in OFFERED[kind]:
+    for line in OFFERED["names"]:
         name, _, parameters = line.partition("(")
         found = pkgutil.resolve_name(name)
         if parameters:
