@@ -992,7 +992,7 @@ def recompute(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 
 # %% [markdown]
-# `mt.check` runs the course's tests on it, in five graded stages.
+# `mt.check` runs the course's tests on it, in six graded stages.
 
 # %%
 report = mt.check(recompute)
@@ -1275,12 +1275,12 @@ assert line[-2] - line[-1] < (line[0] - line[1]) / 4, (
 # ## Your turn: the whole page
 #
 # Now write `recompute` yourself, without scrolling up. Use `saved_tensors_hooks`, and not `checkpoint`
-# or `mt.recompute`. This is all that the five graded stages ask for:
+# or `mt.recompute`. This is all that the six graded stages ask for:
 #
 # 1. **Pack and unpack.** It returns `fn(*args, **kwargs)`. The arguments and the result can be
 #    anything, and need not be tensors. After forward it holds no tensor but the arguments. The gradients
-#    are those of the plain call, also for weights that are not arguments. `fn` runs twice in a forward
-#    and backward, and once under `torch.no_grad()`.
+#    have the bits of the plain call's, by `backward` or `torch.autograd.grad`, also for weights that are
+#    not arguments. `fn` runs twice in a forward and backward, and once under `torch.no_grad()`.
 # 2. **The same random numbers.** The second run draws what the first one drew. Afterwards the generator
 #    is where backward found it, even if the second run raises an error. The CPU's generator is enough.
 # 3. **Giving the memory back.** Each recomputed tensor is freed once backward has used it, even with
@@ -1288,12 +1288,20 @@ assert line[-2] - line[-1] < (line[0] - line[1]) / 4, (
 #    collector. So make no circle of references, and keep nothing in a global variable.
 # 4. **Backward, again.** With `retain_graph=True`, backward can run many times, through all of the
 #    results or only some. Several forwards can come before their backwards.
-# 5. **Refusing a wrong second run.** Backward raises `RuntimeError` in these three cases:
+# 5. **Refusing a wrong second run.** Every backward raises `RuntimeError` in these three cases:
 #    - A tensor argument, given by position or by keyword, was changed in place.
-#    - A tensor was changed in place after it was saved, by `fn` itself or later.
+#    - A saved weight was changed in place, or `fn` changed a tensor after saving it.
 #    - The second run saves more tensors than the first, or fewer, or one of another shape or dtype.
 #
 #    A change in place *before* a tensor is saved is no error. Nor is one after backward is over.
+# 6. **A whole training run.** The tests draw a model, train it, and evaluate it. Every loss, gradient and
+#    weight has the bits of a run with plain calls. So assume as little as you can:
+#    - `fn` takes any number of arguments, even none. Arguments and results may be nested in tuples, lists
+#      and dicts, and some results may go unused.
+#    - A call may save nothing, or be inside another `recompute`.
+#    - The model may be in half precision, with dropout, and with tied or frozen weights. It also saves
+#      booleans and integers, which you drop like all the rest.
+#    - A step may overflow. An inf or a NaN is no error, and must reach the gradients.
 #
 # Write your own helpers too, under new names such as `MyCall`, so that they do not replace the book's.
 # Run the cell as often as you like. It shows the first failure, and `print` and `breakpoint()` work

@@ -1386,7 +1386,7 @@ for trial in (without_b, two_checkpoints):
         print(f"\n{trial.__name__}: {error.original}")  # the exception that the rank raised
 
 # %% [markdown]
-# `mt.check` runs the course's tests on a class from a cell. They come in four groups, the *graded
+# `mt.check` runs the course's tests on a class from a cell. They come in five groups, the *graded
 # stages*, and the number after each is its points.
 
 # %%
@@ -1545,21 +1545,31 @@ for size, timeline in timelines.items():
 #
 # Now write the wrapper yourself, without scrolling up. Use only torch and the standard library.
 # Give any helpers names of their own, such as `MyBucket`, so that they do not replace the book's.
-# The four graded stages ask for this:
+# The five graded stages ask for this:
 #
 # 1. **An equal start.** It is an `nn.Module` that keeps the model as `self.module`, and passes on
-#    calls with all their arguments. Wrapping gives every rank the parameters and buffers of rank 0.
+#    calls with all their arguments and keywords. Those and the result need not be tensors. Wrapping
+#    gives every rank all the parameters and buffers of rank 0, frozen parameters included.
 # 2. **The mean gradient.** When backward returns, each `.grad` is the mean over the ranks, for any
 #    world size. A second backward adds to it. Frozen parameters are left alone. A parameter may be
 #    shared by two layers, and `parameters()` then lists it once. There may be several forward
 #    passes before a backward, some under `torch.no_grad()`, and two wrapped models in one loss.
+#    An inf or a NaN on any rank makes the mean not finite on all.
 # 3. **Buckets.** Gradients travel in buckets of about `bucket_bytes`, with one collective for each.
 #    They start while backward is still going on. Ranks may finish their gradients in different
 #    orders.
 # 4. **Accumulation, and masters.** Inside `with model.no_sync():` backward sends nothing, and the
-#    next one outside it averages the total. `masters` may be a generator. It has one master for
-#    each trainable weight, in the same order. If there are masters, broadcast them too, and average
-#    their `.grad`, which need not be the same tensor as the weight's.
+#    next one outside it averages the total. The context ends even after an error. `masters` may be
+#    a generator. It has one master for each trainable weight, in the same order. If there are
+#    masters, broadcast them too, and average their `.grad`. The weight's own may be `None`.
+# 5. **A whole training run.** The tests draw a model, train it on one to four ranks, and evaluate
+#    it. Each step's gradients are the mean that one process finds, up to rounding, and have the
+#    same bits on all ranks. So assume as little as you can:
+#    - The parameters may be in fp32, fp64 or bf16, or have masters. Buffers may be integers.
+#    - Arguments and results may be nested in tuples, lists and dicts.
+#    - `zero_grad` may set the gradients to `None`, or to zeros.
+#    - A step that overflows is skipped, and must leave no trace in the next.
+#    - `torch.empty` and its like are full of NaN, as memory that nobody has written can be.
 #
 # In the tests, every trainable parameter gets exactly one gradient in each backward. So the errors
 # of step 5 are up to you.

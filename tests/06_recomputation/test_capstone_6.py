@@ -1,10 +1,15 @@
 """The stages of minitrain/simple/recompute.py."""
 
+from math import inf, nan
+
 import pytest
 import torch
-from capstones import STEPS, Stack, assert_at_most, assert_own_work, memory_by_phase
+from capstones import STEPS, Stack, assert_at_most, assert_own_work, given_runs, memory_by_phase
+from hypothesis import example
+from hypothesis import strategies as st
+from recomputed_runs import CALLS, training_run
 from references import plain
-from support import assert_same_bits, gradients
+from support import assert_same_bits, dtypes, gradients
 from torch import nn
 
 from minitrain.simple import recompute as page
@@ -48,7 +53,7 @@ def measured_steps():
 
 
 class Stage:
-    def test_the_page_is_your_own_work(self):
+    def test_a_first_small_use_works_with_torch_alone(self):
         x = torch.ones(2, requires_grad=True)
         assert_own_work(page, lambda: page.recompute(torch.sin, x))
 
@@ -72,6 +77,21 @@ class TestRecomputeHooks(Stage):
         assert result["name"] == "y", "a string among the results"
         assert found == [60, 8], "the gradients of x**3 * times, at x = 2 and times = 5"
 
+    def test_keywords_reach_every_run_and_need_not_be_tensors(self):
+        def fn(x, power=2):
+            return (x**power).square()
+
+        x = torch.tensor(2.0, requires_grad=True)
+        page.recompute(fn, x=x, power=3).backward()
+        assert x.grad.item() == 192, "the gradient of (x**3)**2 at x = 2"
+        with torch.no_grad():
+            assert page.recompute(fn, x, power=3).item() == 64, "(2**3)**2, under no_grad"
+
+    def test_autograd_grad_finds_a_weight_though_no_argument_needs_a_gradient(self):
+        weight = torch.ones((), requires_grad=True)
+        loss = page.recompute(lambda x: x * weight, torch.tensor(2.0))
+        assert torch.autograd.grad(loss, weight)[0].item() == 2, "w's gradient in x * w, at x = 2"
+
     def test_the_function_runs_twice_in_all_and_once_under_no_grad(self):
         runs, x = [], torch.ones(2, requires_grad=True)
 
@@ -90,6 +110,13 @@ class TestRecomputeRandom(Stage):
     def test_dropout_draws_the_same_masks_and_later_draws_do_not_change(self):
         ours, stock = (after_some_steps(call, dropout=0.5) for call in (page.recompute, plain))
         assert_same_bits(ours, stock, what="the gradients and later draws, and the plain call's")
+
+    def test_a_draw_before_the_first_saved_tensor_is_repeated_too(self):
+        x = torch.ones(6, requires_grad=True)
+        result = page.recompute(lambda x: torch.rand(6) * x, x)
+        result.sum().backward()
+        what = "the gradient of rand(6) * x, and the numbers that forward drew"
+        assert_same_bits(x.grad, result.detach(), what=what)
 
     def test_the_generator_is_put_back_even_if_the_second_run_raises(self):
         runs = iter([torch.sin, lambda x: 1 / 0])
@@ -159,6 +186,7 @@ SECOND_RUNS = {
     "saves more tensors": lambda x: x.sin().sin(),
     "saves fewer tensors": lambda x: x + 1,
     "saves another shape": lambda x: x[:1].sin(),
+    "saves as many numbers in another shape": lambda x: x.view(2, 1).sin().view(2),
     "saves another dtype": lambda x: x.half().sin(),
 }
 
@@ -170,6 +198,14 @@ class TestRecomputeChecks(Stage):
         loss = page.recompute(lambda x, y: ((x + y) * weight.sin()).sum(), x, y=y)
         with torch.no_grad():
             {"argument": x, "keyword argument": y, "weight": weight}[changed].add_(1)
+        with pytest.raises(RuntimeError):
+            loss.backward()
+
+    def test_a_change_in_place_between_two_backwards_is_an_error(self):
+        x, weight = torch.ones(()), torch.ones((), requires_grad=True)
+        loss = page.recompute(lambda x: (x + 1) * weight, x)
+        loss.backward(retain_graph=True)
+        x.add_(1)
         with pytest.raises(RuntimeError):
             loss.backward()
 
@@ -196,3 +232,33 @@ class TestRecomputeChecks(Stage):
             page.recompute(torch.mul, x, factor).backward()
             factor.mul_(7)
         assert x.grad.item() == 8, "the sum of two steps' gradients, which are 1 and 7"
+
+
+PLAIN_RUN = {"calls": ["one argument"], "width": 3, "dropout": 0.0, "tied": False, "frozen": False}
+PLAIN_RUN |= {"dtype": torch.float32, "micro_batches": 1, "overflow": None}
+
+
+class TestRecomputeRun(Stage):
+    @example(**PLAIN_RUN | {"dtype": torch.float16, "overflow": inf})
+    @example(**PLAIN_RUN | {"dtype": torch.bfloat16, "overflow": nan})
+    @example(**PLAIN_RUN | {"calls": ["one argument"] * 2, "frozen": True})
+    @example(**PLAIN_RUN | {"calls": ["several arguments", "keywords"], "tied": True})
+    @example(**PLAIN_RUN | {"calls": ["keywords alone", "no argument"]})
+    @example(**PLAIN_RUN | {"calls": ["nested arguments", "nested results"]})
+    @example(**PLAIN_RUN | {"calls": ["inside another"], "dropout": 0.5})
+    @given_runs(
+        60,
+        calls=st.lists(st.sampled_from(list(CALLS)), min_size=1, max_size=3),
+        width=st.integers(1, 5),
+        dropout=st.sampled_from([0.0, 0.5]),
+        tied=st.booleans(),
+        frozen=st.booleans(),
+        dtype=dtypes,
+        micro_batches=st.integers(1, 2),
+        overflow=st.sampled_from([None, inf, nan]),
+    )
+    def test_training_has_the_bits_of_the_plain_calls_and_holds_less(self, **run):
+        ours, held = training_run(page.recompute, **run)
+        stock, _ = training_run(plain, **run)
+        assert_same_bits(ours, stock, equal_nan=True, what="your run, and one with plain calls")
+        assert held == [], "the tensors from inside a call that are still held after forward"

@@ -1,6 +1,7 @@
 """The stages of minitrain/simple/data_parallel.py."""
 
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
+from math import inf, nan
 
 import pytest
 import torch
@@ -13,10 +14,24 @@ from capstones import (
     Stack,
     assert_own_work,
     assert_same_in_fp32,
+    given_runs,
     train,
     trained_alone,
 )
-from support import assert_same_bits, gradients
+from ddp_runs import (
+    CALLS,
+    PRECISIONS,
+    Run,
+    Trainer,
+    are_finite,
+    empty_tensors_full_of_nan,
+    mean_in_one_process,
+    train_on_this_rank,
+)
+from hypothesis import example
+from hypothesis import strategies as st
+from per_rank import PerRank
+from support import assert_close, assert_same_bits, gradients
 from wrapping import Weights
 
 import minitrain as mt
@@ -26,7 +41,7 @@ LEARNED = "the weights after three steps, and those of one process with all the 
 
 
 class Stage:
-    def test_the_page_is_your_own_work(self, on_ranks):
+    def test_a_first_small_use_works_with_torch_alone(self, on_ranks):
         on_ranks(2, lambda: assert_own_work(page, lambda: page.DataParallel(Scale())))
 
 
@@ -42,6 +57,36 @@ class TestDdpBroadcast(Stage):
             assert_same_bits(state, dict(stack.state_dict()), what=what)
             what = "the wrapper's result, and that of rank 0's plain model"
             assert_same_in_fp32(loss, stack(stack.batch(0)).item(), what=what)
+
+    def test_frozen_parameters_and_every_kind_of_buffer_are_rank_0s_too(self, on_ranks):
+        def run():
+            number = 7 + dist.get_rank()
+            weights = Weights(trained=1.0, frozen=float(number))
+            weights.frozen.requires_grad_(False)
+            weights.register_buffer("integer", torch.tensor(number))
+            weights.register_buffer("unsaved", torch.tensor(float(number)), persistent=False)
+            page.DataParallel(weights)
+            return [tensor.item() for tensor in (weights.frozen, weights.integer, weights.unsaved)]
+
+        what = "a frozen parameter, a buffer of integers, and one that state_dict leaves out"
+        assert on_ranks(2, run) == [[7, 7, 7]] * 2, what
+
+    def test_the_wrapper_passes_on_any_arguments_and_returns_any_result(self, on_ranks):
+        class Echo(Scale):
+            def forward(self, *args, **kwargs):
+                return args, kwargs
+
+        def run():
+            return page.DataParallel(Echo())(1, [2, None], name="three")
+
+        what = "the result of a module that returns its args and kwargs"
+        assert on_ranks(2, run) == [((1, [2, None]), {"name": "three"})] * 2, what
+
+    def test_the_module_is_a_submodule_of_the_wrapper(self, on_ranks):
+        def run():
+            return [name for name, _ in page.DataParallel(Scale()).named_parameters()]
+
+        assert on_ranks(2, run) == [["module.weight"]] * 2, "the wrapper's named parameters"
 
 
 def trained(micro_batches=1, tied=False, **options):
@@ -68,6 +113,16 @@ class TestDdpMean(Stage):
         for state in on_ranks(world_size, trained, micro_batches, tied):
             alone = trained_alone(world_size, micro_batches, tied=tied)
             assert_same_in_fp32(state, alone, what=LEARNED)
+
+    @pytest.mark.parametrize("overflow", [inf, nan])
+    def test_an_overflow_on_one_rank_shows_on_both(self, on_ranks, overflow):
+        def run():
+            scale = Scale()
+            model = page.DataParallel(scale)
+            model(torch.tensor([1.0, overflow][dist.get_rank()])).backward()
+            return scale.weight.grad.isfinite().any().item()
+
+        assert on_ranks(2, run) == [False] * 2, "whether the mean gradient is finite"
 
     def test_a_frozen_parameter_is_left_alone(self, on_ranks):
         def run():
@@ -121,10 +176,11 @@ class TestDdpBuckets(Stage):
         for state in on_ranks(2, lambda: trained(bucket_bytes=bucket_bytes)):
             assert_same_in_fp32(state, trained_alone(2), what=LEARNED)
 
-    def test_ranks_may_finish_their_gradients_in_different_orders(self, on_ranks):
+    @pytest.mark.parametrize("bucket_bytes", [1, 100])
+    def test_ranks_may_finish_their_gradients_in_different_orders(self, on_ranks, bucket_bytes):
         def run():
             weights = Weights(a=1.0, b=1.0)
-            model = page.DataParallel(weights, bucket_bytes=1)
+            model = page.DataParallel(weights, bucket_bytes=bucket_bytes)
             orders = [lambda w: 1 * w.a + 10 * w.b, lambda w: 30 * w.b + 3 * w.a]
             model(orders[dist.get_rank()]).backward()
             return weights.a.grad.item(), weights.b.grad.item()
@@ -147,6 +203,17 @@ class TestDdpAccumulate(Stage):
 
         what = "for each step, the bytes sent under no_sync and the final gradient"
         assert on_ranks(2, run) == [[(0, 11)] * STEPS] * 2, what
+
+    def test_no_sync_ends_even_if_its_block_raises(self, on_ranks):
+        def run():
+            scale = Scale()
+            model = page.DataParallel(scale)
+            with suppress(KeyError), model.no_sync():
+                raise KeyError
+            model(torch.tensor(1.0 + 2 * dist.get_rank())).backward()
+            return scale.weight.grad[0].item()
+
+        assert on_ranks(2, run) == [2, 2], "the mean of the gradients 1 and 3, after the error"
 
     def test_masters_are_broadcast_and_their_fp32_gradients_are_averaged(self, on_ranks):
         def run():
@@ -176,3 +243,71 @@ class TestDdpAccumulate(Stage):
             return found
 
         assert on_ranks(2, run) == [[[1, 10]] * 2] * 2, "the two masters' gradients at each step"
+
+
+def assert_trains_as_one_process(run, states, gradients, validation_losses):
+    """Each argument after `run` has an entry for each rank.
+
+    The one process compares each step's gradients with its own, and then steps with rank 0's. So
+    no rounding is carried from step to step, and the weights must agree to the bit.
+    """
+    alone = Trainer(run, seed=0)
+
+    def assert_same_on_all_ranks(ours, expected, what):
+        assert_same_bits(PerRank(ours), [expected] * run.world_size, what=what)
+
+    what = "the state after wrapping, and the one that rank 0 began with"
+    assert_same_on_all_ranks([each[0] for each in states], alone.state(), what)
+    for step in range(1, STEPS + 1):
+        ours = [each[step - 1] for each in gradients]
+        is_finite = step != 2 or not any(rank < run.world_size for rank in run.overflows)
+        what = f"whether the gradients of step {step} are finite"
+        assert PerRank(map(are_finite, ours)) == [is_finite] * run.world_size, what
+        if is_finite:
+            for name, mean, error in mean_in_one_process(alone, step):
+                what = f"the gradient of {name} in step {step}, and the mean in one process"
+                assert_close(ours[0][name], mean, rtol=0, atol=error, what=what)
+                alone.trained[name].grad = ours[0][name].clone()
+            assert_same_on_all_ranks(ours, ours[0], f"the gradients of step {step}, and rank 0's")
+            alone.step()
+        what = f"the state after step {step}, and that of one process"
+        assert_same_on_all_ranks([each[step] for each in states], alone.state(), what)
+    what = "the loss under eval() and no_grad, and that of one process"
+    assert_same_on_all_ranks(validation_losses, alone.validation_loss(alone.module), what)
+
+
+PLAIN_RUN = {"world_size": 2, "width": 3, "tied": False, "frozen": False, "call": "one argument"}
+PLAIN_RUN |= {"precision": "fp32", "bucket_bytes": 40, "micro_batches": 1, "no_sync": False}
+PLAIN_RUN |= {"set_to_none": True, "overflows": {}}
+AS_IN_THE_SCRIPT = PLAIN_RUN | {"precision": "fp16 with masters", "tied": True}
+
+
+class TestDdpRun(Stage):
+    @example(**PLAIN_RUN | {"world_size": 1, "micro_batches": 2, "no_sync": True})
+    @example(**PLAIN_RUN | {"world_size": 3, "call": "nested results", "precision": "fp64"})
+    @example(**PLAIN_RUN | {"world_size": 4, "width": 1, "bucket_bytes": 1, "call": "keywords"})
+    @example(**PLAIN_RUN | {"precision": "bf16", "micro_batches": 2, "set_to_none": False})
+    @example(**AS_IN_THE_SCRIPT | {"overflows": {1: inf}, "call": "nested arguments"})
+    @example(**AS_IN_THE_SCRIPT | {"overflows": {0: inf, 1: inf}, "call": "several arguments"})
+    @example(**AS_IN_THE_SCRIPT | {"overflows": {0: nan}, "micro_batches": 3, "no_sync": True})
+    @example(**AS_IN_THE_SCRIPT | {"world_size": 3, "frozen": True, "micro_batches": 2})
+    @given_runs(
+        12,
+        world_size=st.integers(1, 4),
+        width=st.integers(1, 5),
+        tied=st.booleans(),
+        frozen=st.booleans(),
+        call=st.sampled_from(list(CALLS)),
+        precision=st.sampled_from(list(PRECISIONS)),
+        bucket_bytes=st.sampled_from([4_000_000, 100, 40, 1]),
+        micro_batches=st.integers(1, 3),
+        no_sync=st.booleans(),
+        set_to_none=st.booleans(),
+        overflows=st.dictionaries(st.integers(0, 3), st.sampled_from([inf, -inf, nan])),
+    )
+    def test_the_ranks_train_as_one_process_would(self, on_ranks, **drawn):
+        run = Run(**drawn)
+        # Simulated ranks share this setting, and would put it back in the wrong order.
+        with empty_tensors_full_of_nan():
+            found = on_ranks(run.world_size, lambda: train_on_this_rank(page.DataParallel, run))
+        assert_trains_as_one_process(run, *zip(*found, strict=True))
