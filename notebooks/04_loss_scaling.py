@@ -494,7 +494,7 @@ print("\ntwo ranks:", mt.simulate(verdict_of_each_rank, LossScaler()))
 # shrink, it follows. With the usual interval of 2,000, each such test wastes one batch in 2,001.
 #
 # `mt.check` runs the course's tests on a class from a cell. They compare it with PyTorch's
-# `GradScaler` on many random inputs, in three graded stages.
+# `GradScaler` on many random inputs, in four graded stages. The last is a whole training run.
 
 # %%
 report = mt.check(LossScaler)
@@ -736,14 +736,17 @@ assert abs(found[40] - found[8]) <= 1, (
 #
 # Now write the scaler yourself, without scrolling up. This is all that it has to do:
 #
-# - It keeps its scale in the attribute `loss_scale`.
-# - `scale(loss)` returns the loss in fp32, times the scale.
+# - It keeps its scale in the attribute `loss_scale`. That need not be a whole number.
+# - `scale(loss)` returns the loss in fp32, times the scale. It leaves `loss` itself as it was.
 # - `unscale_(parameters)` divides each gradient that there is. It returns `True` if all of them are
 #   finite on all ranks, and `False` if not. It must also work in a lone process, where
-#   `dist.is_initialized()` is `False`.
+#   `dist.is_initialized()` is `False`. A rank may have no parameters, and a gradient no elements.
 # - `update(finite)` doubles the scale after `growth_interval` finite steps in a row, and halves it
-#   after an overflow. Either change starts the count again. An overflow at a scale of 1 raises
-#   `FloatingPointError`.
+#   after an overflow. Either change starts the count again. An overflow at a scale of 1 or less
+#   raises `FloatingPointError`.
+#
+# The last stage trains a model with your scaler, on one to four ranks. At some steps, one, several
+# or all of them overflow. Every rank must reach the weights that `GradScaler` reaches.
 #
 # Run the cell as often as you like. It shows the first failure, on the smallest input that fails.
 # `print` and `breakpoint()` work inside your methods.

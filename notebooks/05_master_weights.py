@@ -804,7 +804,7 @@ class MasterWeights:
 clip_and_clear(MasterWeights)
 
 # %% [markdown]
-# `mt.check` runs the course's tests on the class, in three graded stages.
+# `mt.check` runs the course's tests on the class, in four graded stages. The last is a whole training run.
 
 # %%
 report = mt.check(MasterWeights)
@@ -982,23 +982,30 @@ assert short_fp16.at_peak.total > short_fp32.at_peak.total, (
 #
 # ## Your turn: the whole class
 #
-# Now write `MasterWeights` yourself, without scrolling up. This is all that the three graded stages ask
+# Now write `MasterWeights` yourself, without scrolling up. This is all that the four graded stages ask
 # for:
 #
 # 1. **Two copies of each weight.** The constructor turns the model's floating-point parameters into
 #    `dtype`, frozen ones too. Each stays the same object. Buffers and integers are left alone.
 #
-#    `parameters()` gives an fp32 master for each trainable weight, in the model's order. A master has all
-#    the digits that its weight had before the rounding. It is a copy, even if `dtype` is fp32. Every call
-#    gives the same masters, and each model has its own.
+#    `parameters()` gives an fp32 master for each trainable weight, in the model's order. A master has its
+#    weight's shape, and all the digits that it had before the rounding. It is a copy, even if `dtype` is
+#    fp32. Every call gives the same masters, and each model has its own.
 # 2. **Gradients for the masters.** After a backward, each master's `.grad` is its weight's gradient, in
 #    fp32, with no further call. Another backward adds to it, in fp32. Setting it to `None` starts a new
-#    sum. The half gradients must never all exist at once.
+#    sum. An infinity or a NaN arrives unchanged. If backward does not reach a weight, its master's `.grad`
+#    stays `None`.
+#
+#    The half gradients must never all exist at once. So a master's gradient is ready as soon as its
+#    weight's is finished. A hook that is added to the weight after yours must find it there.
 #
 #    The weight may have no gradient, as in step 4. Or it may have the very same one as its master, as in
 #    step 5.
 # 3. **Back into the model.** `copy_to_model()` rounds each master into its own weight. It changes
-#    neither the masters nor the frozen weights.
+#    neither the masters, nor their gradients, nor the frozen weights. A master remains a copy.
+# 4. **A whole training run.** There is nothing new to write. Your class trains a small model, in which some
+#    steps overflow. It must give the same numbers as an fp32 model whose weights are rounded for each
+#    forward. So leave the model's arguments and results alone.
 #
 # The page's hooks `refuse_gradient` and `round_to_dtype` are not graded. Write your own helpers
 # too, under new names such as `MyMaster`, so that they do not replace the book's. Run the cell as
@@ -1038,7 +1045,7 @@ my_report = mt.check(MasterWeights=MyMasterWeights)
 # fp16.
 
 
-# %% tags=["solution"]
+# %% tags=["solution"] task="whole_step"
 def step_with_masters(model, kind):
     masters, scaler = kind(model, torch.float16), LossScaler()
     optimizer = mt.AdamW(masters.parameters(), lr=1e-3)

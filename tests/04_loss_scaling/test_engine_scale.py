@@ -34,7 +34,7 @@ def test_the_product_is_made_in_at_least_fp32(dtype, wide):
 
 def test_backward_calls_the_hook():
     scaler, calls = mt.LossScaler(), []
-    scaler._before_backward = lambda _: calls.append("called")  # the task names this method
+    scaler._before_backward = lambda _: calls.append("called")
     for _ in range(3):
         scaler.scale(torch.ones((), requires_grad=True)).backward()
     assert len(calls) == 3, "the calls of _before_backward in three backward passes"

@@ -59,7 +59,7 @@ def test_an_overflow_in_any_group_is_recorded(gradients):
     scaler = mt.LossScaler()
     unscaled(scaler, [[each] for each in gradients])
     overflow = not all(math.isfinite(each or 0) for each in gradients)
-    recorded = list(map(bool, scaler._overflowed.values()))  # the task names this dict
+    recorded = list(map(bool, scaler._overflowed.values()))
     assert recorded == [overflow], "the values of self._overflowed"
 
 

@@ -1,7 +1,11 @@
 """The stages of `MasterWeights` in minitrain/simple/mixed_precision.py."""
 
+import math
+from types import SimpleNamespace
+
 import pytest
 import torch
+import torch.distributed as dist
 from capstones import (
     BLOCK_BYTES,
     DEEP,
@@ -11,18 +15,24 @@ from capstones import (
     Stack,
     assert_at_most,
     assert_own_work,
+    given_runs,
     memory_by_phase,
 )
-from support import assert_same_bits
+from hypothesis import example
+from hypothesis import strategies as st
+from master_runs import Tagger, train, train_with_casts
+from support import assert_close, assert_same_bits, dtypes
 from torch import nn
 
 from minitrain.simple import mixed_precision as page
+
+NOT_FINITE = [math.inf, -math.inf, math.nan]
 
 each_half_type = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 
 
 class Stage:
-    def test_the_page_is_your_own_work(self):
+    def test_a_first_small_use_works_with_torch_alone(self):
         assert_own_work(page, lambda: page.MasterWeights(Scale(), torch.float16))
 
 
@@ -52,6 +62,14 @@ class TestMastersCopies(Stage):
         page.MasterWeights(model, torch.float16)
         assert model.offset.dtype == torch.float32, "a buffer's type"
         assert model.count.dtype == torch.int64, "an integer parameter's type"
+
+    def test_norms_embeddings_and_scalars_are_no_exception(self):
+        model = Tagger()
+        shapes = [weight.shape for weight in model.parameters()]
+        masters = page.MasterWeights(model, torch.float16)
+        assert [p.shape for p in masters.parameters()] == shapes, "the masters' shapes"
+        others = [name for name, p in model.named_parameters() if p.dtype != torch.float16]
+        assert others == [], "the weights that are not in fp16"
 
     @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
     def test_a_master_is_an_fp32_copy_even_if_the_weight_keeps_its_type(self, dtype):
@@ -84,6 +102,40 @@ class TestMastersGradients(Stage):
         for gradient in (2048.0, 1.0):  # in fp16, 2048 + 1 is 2048
             model(torch.tensor(gradient)).backward()
         assert master.grad.tolist() == [2049] * 4, "the master's gradient, which is 2048 + 1"
+
+    @pytest.mark.parametrize("gradient", [*NOT_FINITE, 0.0, 2.0**100, 2.0**-100])
+    def test_the_master_gets_whatever_bf16_can_hold_even_an_overflow(self, gradient):
+        model = Scale()
+        [master] = page.MasterWeights(model, torch.bfloat16).parameters()
+        expected = torch.full((4,), gradient)
+        for backward, term in enumerate([gradient, 0.0], start=1):
+            model(torch.tensor(term)).backward()
+            what = f"the master's gradient after backward {backward}, with {term} as the last term"
+            assert_close(master.grad, expected, rtol=0, equal_nan=True, what=what)
+
+    def test_a_weight_that_backward_does_not_reach_leaves_its_master_without_a_gradient(self):
+        models = nn.ModuleList([Scale(), Scale()])
+        _, unused = page.MasterWeights(models, torch.float16).parameters()
+        models[0](torch.ones(4)).backward()
+        assert unused.grad is None, "the gradient of an unused weight's master"
+
+    def test_a_gradient_that_is_changed_in_place_stays_changed(self):
+        model = Scale()
+        [master] = page.MasterWeights(model, torch.float16).parameters()
+        model(torch.tensor(8.0)).backward()
+        master.grad.div_(4)
+        model(torch.tensor(1.0)).backward()
+        assert master.grad.tolist() == [3] * 4, "the master's gradient, which is 8 / 4 + 1"
+
+    def test_a_later_hook_on_the_weight_finds_the_gradient_on_the_master(self):
+        model, seen = Scale(), []
+        [master] = page.MasterWeights(model, torch.float16).parameters()
+        model.weight.register_post_accumulate_grad_hook(
+            lambda _: seen.append(None if master.grad is None else master.grad[0].item())
+        )
+        for gradient in (2.0, 3.0):
+            model(torch.tensor(gradient)).backward()
+        assert seen == [2, 5], "the master's gradient inside the hook, for terms of 2 and 3"
 
     def test_two_models_take_turns_and_each_step_starts_a_new_sum(self):
         models = [Scale(), Scale()]
@@ -138,3 +190,66 @@ class TestMastersStep(Stage):
         masters.copy_to_model()
         what = "the weights, and their masters rounded or else their old values"
         assert_same_bits(list(model.parameters()), list(stock.half().parameters()), what=what)
+
+    @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+    def test_the_master_keeps_its_gradient_and_stays_a_copy(self, dtype):
+        model = Scale()
+        masters = page.MasterWeights(model, dtype)
+        [master] = masters.parameters()
+        model(torch.ones(4)).backward()
+        masters.copy_to_model()
+        assert_same_bits(master.grad, torch.ones(4), what="the master's gradient, after the copy")
+        nn.init.zeros_(master)
+        assert model.weight.tolist() == [1] * 4, "weights of 1, after their master is zeroed"
+
+
+def train_with_masters(run):
+    """Chapter 5's step, on each of several ranks, which add up their masters' gradients."""
+    model = Tagger(run.width, run.tied, run.frozen)
+    masters = page.MasterWeights(model, run.dtype)
+    names = [name for name, weight in model.named_parameters() if weight.requires_grad]
+    parameters = dict(zip(names, masters.parameters(), strict=True))
+
+    def find_gradients(backward):
+        backward(model, dist.get_rank())
+        for gradient in (p.grad for p in parameters.values() if p.grad is not None):
+            terms = [torch.empty_like(gradient) for _ in range(run.world_size)]
+            dist.all_gather(terms, gradient)
+            gradient.copy_(sum(terms))  # in rank order, which `all_reduce` does not promise
+
+    def weights_after_step():
+        masters.copy_to_model()
+        return dict(model.named_parameters())
+
+    return train(run, parameters, find_gradients, weights_after_step)
+
+
+PLAIN = {"width": 3, "tied": True, "frozen": "nothing", "micro_batches": 2, "init_scale": 2.0**8}
+
+
+class TestMastersRun(Stage):
+    @example(world_size=1, dtype=torch.float16, faults=[{}, {}, {0: math.inf}, {}], **PLAIN)
+    @example(world_size=2, dtype=torch.bfloat16, faults=[{1: math.nan}, {}, {}], **PLAIN)
+    @example(world_size=3, dtype=torch.float32, faults=[{}, {}, {}], **PLAIN)
+    @given_runs(
+        12,
+        world_size=st.integers(1, 4),
+        dtype=dtypes,
+        # For each step, the ranks whose first loss is multiplied by a number that is not finite.
+        faults=st.lists(
+            st.just({}) | st.dictionaries(st.integers(0, 3), st.sampled_from(NOT_FINITE)),
+            min_size=3,
+            max_size=4,
+        ),
+        width=st.integers(2, 7),
+        tied=st.booleans(),
+        frozen=st.sampled_from(["nothing", "embedding", "norm", "block.linear.bias"]),
+        micro_batches=st.integers(1, 3),
+        init_scale=st.sampled_from([2.0**8, 2.0**16]),  # the larger one overflows fp16
+    )
+    def test_it_trains_as_fp32_weights_do_that_are_rounded_at_each_use(self, on_ranks, **drawn):
+        run = SimpleNamespace(**drawn)
+        ours, stock = on_ranks(run.world_size, train_with_masters, run), train_with_casts(run)
+        # Both sides make the same half gradients, and add them up in fp32 in the same order.
+        what = "the state at each step, and that of an fp32 model in one process"
+        assert_close(ours, [stock] * run.world_size, rtol=0, equal_nan=True, what=what)

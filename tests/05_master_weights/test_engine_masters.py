@@ -26,7 +26,7 @@ def test_the_model_is_rounded_and_the_masters_are_not(quirks, dtype):
     assert ids == list(map(id, before)), "the ids of the model's parameters, and their ids before"
     kinds = {(p.is_leaf, p.requires_grad) for p in masters.parameters()}
     assert kinds == {(True, True)}, "the masters' (is_leaf, requires_grad)"
-    names = set(masters._weights)  # the task names this dict
+    names = set(masters._weights)
     assert names == set(dict(stock.named_parameters())), "the names in self._weights"
 
 
