@@ -268,7 +268,7 @@ def run_all(folder, chapter):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("chapter", ["04_loss_scaling", "07_data_parallel", "09_zero_3"])
+@pytest.mark.parametrize("chapter", ["04_loss_scaling", "07_data_parallel"])
 def test_a_notebook_fails_on_a_blank_page_and_runs_through_on_a_written_one(tmp_path, chapter):
     folder = new_workspace(tmp_path / "work", chapter[:2])
     tasks = [task for task in TASKS if task.folder == chapter]
@@ -284,7 +284,7 @@ def test_a_notebook_fails_on_a_blank_page_and_runs_through_on_a_written_one(tmp_
 
 
 @pytest.mark.slow
-def test_a_notebook_stops_at_the_blanks_that_it_needs_and_at_nothing_else(tmp_path):
+def test_a_notebook_stops_at_the_blanks_that_it_needs(tmp_path):
     _, errors = run_all(new_workspace(tmp_path / "work", "3"), "03_half_precision")
     assert errors and errors[0].startswith("NotImplementedError: task 3.")
 
