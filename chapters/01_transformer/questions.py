@@ -37,19 +37,22 @@ def on_paper(draw):
 
 def rows_with_a_gradient(vocabulary, length, different, front, back):
     import torch
-
-    import minitrain as mt
-    from minitrain.data import IGNORE, Batch
-    from minitrain.loss import loss_share
+    import torch.nn.functional as F
+    from torch import nn
 
     torch.manual_seed(0)
-    model = mt.GPT(mt.GPTConfig(vocab_size=vocabulary, context=64, layers=1, width=16))
+    tokens, positions = nn.Embedding(vocabulary, 16), nn.Embedding(64, 16)
+    block = nn.TransformerEncoderLayer(16, nhead=2, dropout=0.0)
+    head = nn.Linear(16, vocabulary, bias=False)
+    head.weight = tokens.weight
+
     text = torch.arange(length + 1) % different
     targets = text[1:].clone()
-    targets[:front] = targets[-back:] = IGNORE
-    batch = Batch(text[None, :-1], targets[None])
-    loss_share(model, batch, batch.tokens).backward()
-    tables = {"tokens": model.token_embedding, "positions": model.position_embedding}
+    targets[:front] = targets[-back:] = -100  # which the loss ignores
+    mask = nn.Transformer.generate_square_subsequent_mask(length)
+    logits = head(block(tokens(text[:-1]) + positions.weight[:length], mask))
+    F.cross_entropy(logits, targets).backward()
+    tables = {"tokens": tokens, "positions": positions}
     return {name: int(table.weight.grad.any(dim=1).sum()) for name, table in tables.items()}
 
 
@@ -75,7 +78,8 @@ def measured(draw):
         **Predict.** An embedding is a table, and only a row that is looked up can affect the loss.
         By that rule, how many rows get a gradient in the tokens' table, and in the positions'?
 
-        **Measure.** The script counts the rows whose gradient is not all zeros.
+        **Measure.** The script makes such a GPT of PyTorch's own layers, and counts the rows whose
+        gradient is not all zeros.
 
         **Explain.** One count is above your prediction and the other below. Derive both. Why do
         the ignored targets at the two ends not have the same effect?

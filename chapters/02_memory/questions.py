@@ -33,15 +33,20 @@ def on_paper(draw):
 
 def saved_by_a_block(sequences, context, heads, width):
     import torch
-
-    import minitrain as mt
+    from torch import nn
 
     def activation_bytes(dropout):
-        config = mt.GPTConfig(context=context, layers=1, heads=heads, width=width, dropout=dropout)
-        block, x = mt.GPT(config).blocks[0], torch.ones(sequences, context, width)
-        with mt.measure_memory() as memory:
-            output = block(x)
-        return memory.most("activations") - output.nbytes  # which is the next block's input
+        block = nn.TransformerEncoderLayer(
+            width, heads, 4 * width, dropout, activation="gelu", norm_first=True
+        )
+        block.dropout = nn.Identity()  # the book's block has none inside its MLP
+        mask = nn.Transformer.generate_square_subsequent_mask(context)
+        x, saved = torch.ones(context, sequences, width, requires_grad=True), []
+        with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
+            block(x, mask, is_causal=True)
+        parameters = {parameter.data_ptr() for parameter in block.parameters()}
+        sizes = {tensor.data_ptr(): tensor.nbytes for tensor in saved}  # a shared one counts once
+        return sum(size for address, size in sizes.items() if address not in parameters)
 
     return {"without dropout": activation_bytes(0.0), "with dropout": activation_bytes(0.1)}
 
@@ -67,14 +72,14 @@ def measured(draw):
         **Predict.** From the chapter's table, how many bytes does it save for backward? How many
         if the dropout on each of its two branches also saves a mask, in fp32?
 
-        **Measure.** The script runs the block under the meter, without dropout and with it.
+        **Measure.** The script adds up what PyTorch's own block saves, without dropout and with it.
 
         **Explain.** One prediction is close, and the other is not. Account for both differences to
         the byte. Which term would grow fourfold if the context doubled?
         """,
         f"""
         At 16h and 18h numbers for a token, the predictions are {plain:,} and {masked:,} bytes. The
-        meter finds {without:,} and {with_dropout:,}.
+        script finds {without:,} and {with_dropout:,}.
 
         In both runs each of the two norms saves a mean and a spread for each token, which makes
         {statistics:,} bytes. Without dropout, the fused kernel saves one number for each token and

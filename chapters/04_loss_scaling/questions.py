@@ -37,16 +37,13 @@ def on_paper(draw):
 def search_for_a_scale(tokens, gradient):
     import torch
 
-    from minitrain.simple.mixed_precision import LossScaler
-
-    weight, scaler = torch.ones(1, requires_grad=True), LossScaler(init_scale=2.0**30)
+    weight, scale = torch.ones(1, requires_grad=True), 2.0**30
     while True:
         outputs = weight.half() * torch.ones(tokens, dtype=torch.float16)
-        scaler.scale(gradient * outputs.float().sum()).backward()
-        if scaler.unscale_([weight]):
-            return {"scale": scaler.loss_scale}
-        scaler.update(False)
-        weight.grad = None
+        (scale * gradient * outputs.float().sum()).backward()
+        if weight.grad.isfinite():
+            return {"scale": scale}
+        weight.grad, scale = None, scale / 2
 
 
 def measured(draw):

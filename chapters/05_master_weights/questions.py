@@ -41,10 +41,10 @@ def on_paper(draw):
 def add_small_updates(start, update, steps):
     import torch
 
-    from minitrain.simple.mixed_precision import MasterWeights
+    import minitrain as mt
 
     model = torch.nn.ParameterList([torch.tensor(start)])
-    masters = MasterWeights(model, torch.float16)
+    masters = mt.MasterWeights(model, torch.float16)
     [master] = masters.parameters()
     optimizer = torch.optim.SGD([master], lr=update)
     for _ in range(steps):

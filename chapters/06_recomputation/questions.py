@@ -38,15 +38,18 @@ def on_paper(draw):
 
 def count_flops(regions, blocks_in_each, width, tokens):
     import torch
+    from torch import nn
     from torch.utils.flop_counter import FlopCounterMode
 
     import minitrain as mt
 
-    config = mt.GPTConfig(layers=regions * blocks_in_each, width=width, heads=1, context=tokens)
-    blocks = torch.nn.Sequential(*mt.GPT(config).blocks)
+    def new_block():
+        return nn.TransformerEncoderLayer(width, 1, 4 * width, dropout=0.0, norm_first=True)
+
+    blocks = nn.Sequential(*(new_block() for _ in range(regions * blocks_in_each)))
 
     def flops_of_a_step(call):
-        x = torch.ones(1, tokens, width, requires_grad=True)
+        x = torch.ones(tokens, width, requires_grad=True)
         with FlopCounterMode(display=False) as counter:
             for first in range(0, len(blocks), blocks_in_each):
                 x = call(blocks[first : first + blocks_in_each], x)
@@ -79,7 +82,8 @@ def measured(draw):
         **Predict.** How many FLOPs does a plain step take? And one in which every region runs its
         forward twice?
 
-        **Measure.** The script counts both, with `mt.recompute`. What does recomputation add?
+        **Measure.** The script counts both, with PyTorch's own blocks and `mt.recompute`. What does
+        recomputation add?
 
         **Explain.** Which products are not repeated, and why does backward not miss them? Derive
         the measured count. What share would recomputation add with a region around all the blocks?

@@ -35,17 +35,21 @@ def on_paper(draw):
 
 def count_all_reduces(layers, width, bucket_bytes):
     import torch
+    from torch.nn.parallel import DistributedDataParallel
 
     import minitrain as mt
-    from minitrain.simple.data_parallel import DataParallel
 
     def on_each_rank():
-        stack = [torch.nn.Linear(width, width, bias=False) for _ in range(layers)]
-        model, started = DataParallel(torch.nn.Sequential(*stack), bucket_bytes=bucket_bytes), []
+        stack = torch.nn.Sequential(
+            *(torch.nn.Linear(width, width, bias=False) for _ in range(layers))
+        )
+        model, started = DistributedDataParallel(stack, bucket_cap_mb=bucket_bytes / 2**20), []
+        model(torch.ones(width)).sum().backward()  # it forms its buckets after a first pass
+        loss = model(torch.ones(width)).sum()
         # This hook runs when the first layer's gradient has been computed, just before it is sent.
         stack[0].weight.register_hook(lambda _: started.append(traffic.calls.total()))
         with mt.measure_traffic() as traffic:
-            model(torch.ones(width)).sum().backward()
+            loss.backward()
         return {"all-reduces": traffic.calls.total(), "before the last gradient": started[0]}
 
     return mt.launch(on_each_rank, nproc=2)[0]
@@ -66,7 +70,8 @@ def measured(draw):
         "How many buckets",
         f"""
         A stack of {layers} fp32 layers, each a matrix of {width} x {width}, trains on two ranks
-        with the chapter's page, in buckets of {bucket_bytes:,} bytes.
+        in buckets of {bucket_bytes:,} bytes. It uses PyTorch's `DistributedDataParallel`, which
+        fills its buckets as the chapter's page does.
 
         **Predict.** If each bucket carried just that many bytes, how many all-reduces would a
         backward pass start?

@@ -39,20 +39,21 @@ def on_paper(draw):
 
 def bytes_sent_in_a_step(layers, width, micro_batches):
     import torch
+    from torch.distributed import fsdp, init_device_mesh
 
     import minitrain as mt
-    from minitrain.simple.zero2 import Zero2
 
     def on_each_rank():
-        stack = [torch.nn.Linear(width, width, bias=False) for _ in range(layers)]
-        model = torch.nn.Sequential(*stack)
-        zero = Zero2(model, stack, compute_dtype=torch.bfloat16, stage=2)
+        model = torch.nn.Sequential(
+            *(torch.nn.Linear(width, width, bias=False) for _ in range(layers))
+        )
+        policy = fsdp.MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=torch.float32)
+        fsdp.fully_shard(model, mesh=init_device_mesh("cpu", (2,)), mp_policy=policy)
+        model.set_reshard_after_backward(False)  # the full weights stay, which makes it stage 2
         with mt.measure_traffic() as traffic:
             for _ in range(micro_batches):
-                model(torch.ones(width, dtype=torch.bfloat16)).sum().backward()
-            zero.reduce_scatter()
-            zero.all_gather()
-        return dict(traffic.by_operation)
+                model(torch.ones(width)).sum().backward()
+        return {name.removesuffix("_base"): sent for name, sent in traffic.by_operation.items()}
 
     return mt.launch(on_each_rank, nproc=2)[0]
 
@@ -71,12 +72,13 @@ def measured(draw):
         "What stage 2 sends",
         f"""
         A stack of {layers} layers, each a matrix of {width} x {width}, trains in bf16 on two ranks
-        with the chapter's page at stage 2. Each rank has {micro_batches} micro-batches in a step.
+        at stage 2. Each rank has {micro_batches} micro-batches in a step.
 
         **Predict.** If everything travelled in bf16 round a ring, how many bytes would a rank send
         in a step's reduce-scatters, and how many in its all-gathers?
 
-        **Measure.** The script counts the bytes that the page sends through gloo.
+        **Measure.** The script sets PyTorch's own sharding up to send what the chapter's page
+        does, and counts the bytes that go through gloo.
 
         **Explain.** One prediction holds. Account for the other's whole factor, and say how each
         part of it could be saved without rounding the sum of the gradients.
@@ -87,7 +89,7 @@ def measured(draw):
         reduce-scatters, and {transfer:,} for the all-gathers, which is right: the shards are
         rounded before they travel.
 
-        The reduce-scatters send {4 * reducing:,}, four times as much. The page widens the gradients
+        The reduce-scatters send {4 * reducing:,}, four times as much. The gradients are widened
         to fp32 first, so that their sum is not rounded, which doubles the bytes. And gloo's
         reduce-scatter sends as much as an all-reduce, which doubles them again. The engine saves
         both: it sends each bf16 chunk straight to its owner, which adds them up in fp32.

@@ -46,7 +46,6 @@ def most_bytes_gathered(layers, width, frozen):
     import torch
 
     import minitrain as mt
-    from minitrain.simple.zero3 import Zero3
 
     def on_each_rank():
         storages, most = set(), {"forward": 0, "backward": 0}
@@ -66,7 +65,8 @@ def most_bytes_gathered(layers, width, frozen):
         stack[-1].weight = stack[0].weight
         for layer in stack[-1 - frozen : -1]:
             layer.requires_grad_(False)
-        Zero3(torch.nn.Sequential(*stack), stack)(torch.ones(width)).sum().backward()
+        model = mt.Sharded(torch.nn.Sequential(*stack), stack, stage=3, tuning=None)
+        model(torch.ones(width)).sum().backward()
         return most
 
     return mt.launch(on_each_rank, nproc=2)[0]
@@ -77,12 +77,12 @@ def measured(draw):
     frozen = draw.randrange(2, 7)
     measurement = Measurement(most_bytes_gathered, layers=layers, width=width, frozen=frozen)
     layer = 4 * width**2
-    assert measurement.result == {"forward": 2 * layer, "backward": (frozen + 2) * layer}
+    assert measurement.result == {"forward": 2 * layer, "backward": 2 * layer}
     return Question(
         "One unit at a time?",
         f"""
         A stack of {layers} fp32 layers, each a matrix of {width} x {width} and a unit of its own,
-        trains on two ranks with the chapter's page. The last layer shares its weight with the
+        trains on two ranks at stage 3, with the engine. The last layer shares its weight with the
         first, and the {frozen} before the last are frozen.
 
         **Predict.** If only the unit at work were gathered, what is the most that the full weights
@@ -90,26 +90,28 @@ def measured(draw):
 
         **Measure.** The script adds up their storages whenever a layer computes.
 
-        **Explain.** Which weights are gathered at each of the two peaks, and why? What would the
-        peaks be if the frozen layers came straight after the first?
+        **Explain.** Which weights are gathered at each of the two peaks, and why? The chapter's
+        page frees a unit in the backward of its all-gather, or else when backward ends. What would
+        its peak be in backward? And if the frozen layers came straight after the first?
         """,
         f"""
-        One layer takes {layer:,} bytes, in either pass. Forward peaks at two layers, {2 * layer:,}
-        bytes: the tied weight belongs to the root, which stays gathered through each pass.
+        One layer takes {layer:,} bytes, in either pass. Both peak at two layers, {2 * layer:,}
+        bytes. One is the layer at work. The other is the tied weight, which belongs to the root,
+        and the root stays gathered through each pass.
 
-        Backward peaks at {frozen + 2} layers, {(frozen + 2) * layer:,} bytes. A unit is freed by
-        the backward of its all-gather, which never runs for a frozen one. So the page keeps those
-        {frozen} until backward ends, beside the root and the trainable layer at work. If they came
-        straight after the first layer, whose weight is the root's, no other unit would be gathered
-        after them. Backward would then peak at {(frozen + 1) * layer:,} bytes, and forward as
-        before.
+        The backward of an all-gather never runs for a frozen unit. The engine releases such a unit
+        when backward reaches the next. The page keeps those {frozen} until backward ends, beside
+        the root and the trainable layer at work: {frozen + 2} layers, or {(frozen + 2) * layer:,}
+        bytes. If they came straight after the first layer, whose weight is the root's, no other
+        unit would be gathered after them. The page would then peak at {(frozen + 1) * layer:,}
+        bytes.
         """,
         {
             "a prediction of one layer": 0.5,
             "the measured peaks": 0.5,
             "that the tied weight is the root's, and stays": 1,
-            "why frozen units stay until backward ends": 1,
-            "deriving both peaks, and those of the other order": 1,
+            "why the page keeps frozen units until backward ends": 1,
+            "deriving the page's peak, in both orders": 1,
         },
         measurement,
     )

@@ -4,8 +4,6 @@ import math
 
 from minitrain.course.questions import Measurement, Question
 
-LABEL = 160  # bytes that go with every transfer, for the ranks to check that they are in step
-
 
 def on_paper(draw):
     blocks, millions = draw.randrange(12, 49, 4), draw.randrange(50, 401, 25)
@@ -39,7 +37,10 @@ def on_paper(draw):
 
 
 def bytes_sent_in_steps(blocks, width, skipped):
+    import itertools
+
     import torch
+    from torch.distributed import fsdp, init_device_mesh
 
     import minitrain as mt
 
@@ -51,11 +52,15 @@ def bytes_sent_in_steps(blocks, width, skipped):
 
     def on_each_rank():
         stack = Stack(*(torch.nn.Linear(width, width, bias=False) for _ in range(blocks)))
-        model, sent = mt.Sharded(stack, list(stack), stage=3), {}
+        mesh, sent = init_device_mesh("cpu", (2,)), {}
+        for module in [*stack, stack]:
+            fsdp.fully_shard(module, mesh=mesh, reshard_after_forward=module is not stack[-1])
+        for block, guess in itertools.pairwise(stack):
+            block.set_modules_to_forward_prefetch([guess])
         for step, skip in [("step 1", None), ("step 2", skipped)]:
             with mt.measure_traffic() as traffic:
-                model(torch.ones(width), skip).backward()
-            sent[step] = traffic.sent
+                stack(torch.ones(width), skip).backward()
+            sent[step] = traffic.by_operation["allgather_base"]
         return sent
 
     return mt.launch(on_each_rank, nproc=2)[0]
@@ -66,44 +71,43 @@ def measured(draw):
     skipped = draw.randrange(1, blocks - 1)
     measurement = Measurement(bytes_sent_in_steps, blocks=blocks, width=width, skipped=skipped)
     half, used = 2 * width**2, blocks - 1
-    first = (3 * blocks - 1) * (half + LABEL) + blocks * (1 + LABEL)
-    second = (3 * used + 1) * (half + LABEL) + used * (1 + LABEL)
+    first, second = (2 * blocks - 1) * half, 2 * used * half
     assert measurement.result == {"step 1": first, "step 2": second}
     return Question(
         "What a guess costs",
         f"""
-        Two ranks train {blocks} blocks at stage 3, with all the tuning on. Each block is one fp32
-        matrix of {width} x {width}. Step 1 runs them all, and step 2 skips block {skipped},
-        counting from 0.
+        Two ranks train {blocks} blocks at stage 3. Each block is one fp32 matrix of
+        {width} x {width}. Step 1 runs them all, and step 2 skips block {skipped}, counting from 0.
 
-        **Predict.** If each block that runs is gathered twice and reduced once, how many bytes does
-        a rank send in each step?
+        **Predict.** If each block that runs is gathered twice, how many bytes does a rank send in
+        each step's all-gathers?
 
-        **Measure.** What does the script's rank 0 send? Which step is cheaper than you predicted,
-        and which is dearer?
+        **Measure.** The script tunes PyTorch's own sharding. Its forward prefetches the next block
+        of the stack, and its backward retraces the forward that has just run. What does it send?
 
-        **Explain.** Account for every byte, given that each transfer also carries a label of
-        {LABEL} bytes, and that a flag takes one byte. Why does the forecast not go on guessing
-        wrongly for the rest of the pass?
+        **Explain.** Account for every byte. Why does only one of your predictions hold? What would
+        step 2 send with the chapter's forecast, which goes by the last pass of the same kind? Why
+        does that not go on guessing wrongly for the rest of the pass?
         """,
         f"""
-        A gather or a reduction sends half a block, {half:,} bytes. So we predict {3 * blocks}
-        halves or {3 * blocks * half:,} bytes, and then {3 * used} halves or {3 * used * half:,}.
+        An all-gather sends half a block, {half:,} bytes. So we predict {2 * blocks} halves or
+        {2 * blocks * half:,} bytes, and then {2 * used} halves or {2 * used * half:,}.
 
-        In step 1 the last block is kept at the turn, which saves a gather. Each reduction has a
-        second transfer, for the flag that says that its matrix has a gradient. With the labels,
-        that is {3 * blocks - 1} x {half + LABEL:,} + {blocks} x {1 + LABEL} = {first:,} bytes.
+        In step 1 the last block is kept at the turn, which saves a gather. That leaves
+        {2 * blocks - 1} halves, or {first:,} bytes. Step 2 saves that gather too, but forward
+        prefetches block {skipped} in vain. The two cancel, so the prediction of {second:,} holds by
+        chance. Backward knows which blocks have run, and wastes nothing.
 
-        Step 2 saves that gather too, but forward and backward each prefetch block {skipped} in
-        vain: {3 * used + 1} x {half + LABEL:,} + {used} x {1 + LABEL} = {second:,} bytes. After the
-        skip, no block is at the position that it had in the last pass, so the forecast makes no
-        more guesses. That wastes no bytes, but hides no all-gathers either.
+        The chapter's forecast expects step 1's backward again, and so fetches block {skipped} in
+        vain in both passes: {2 * used + 1} halves, or {second + half:,} bytes. After the skip, no
+        block is at the position that it had in the last pass, so the forecast makes no more
+        guesses. That wastes no bytes, but hides no all-gathers either.
         """,
         {
             "both predictions": 1,
             "the measured bytes": 0.5,
-            "the kept block, the flags and the labels": 1,
-            "one wrong guess in each pass, and why there are no more": 1.5,
+            "the kept block, and the wrong guess that cancels it": 1,
+            "the forecast's wrong guess in each pass, and why there are no more": 1.5,
         },
         measurement,
     )

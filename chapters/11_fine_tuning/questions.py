@@ -37,6 +37,9 @@ def on_paper(draw):
 
 
 def create_on_meta(layers, width, ranks):
+    import itertools
+    import os
+
     import torch
     from torch import nn
 
@@ -45,10 +48,13 @@ def create_on_meta(layers, width, ranks):
     def on_a_rank():
         with torch.device("meta"):
             model = nn.Sequential(*(nn.Linear(width, width, bias=False) for _ in range(layers)))
-        with mt.measure_memory() as memory:
-            mt.Sharded(model, list(model), stage=3, init=lambda name, tensor: tensor.fill_(1))
-        return {"bytes at the end": memory.timeline[-1].total, "at the peak": memory.at_peak.total}
+        with torch.autograd.profiler.profile(profile_memory=True) as profile:
+            mt.Sharded(model, list(model), tuning=None, init=lambda name, tensor: tensor.fill_(1))
+        events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
+        held = list(itertools.accumulate(event.nbytes() for event in events))  # negative if freed
+        return {"bytes at the end": held[-1], "at the peak": max(held)}
 
+    os.environ["KINETO_LOG_LEVEL"] = "6"  # or the profiler announces every start and stop
     return mt.launch(on_a_rank, nproc=ranks)[0]
 
 
@@ -67,7 +73,7 @@ def measured(draw):
         **Predict.** `Sharded` fills in one whole unit and cuts out its shard, before it starts on
         the next. How many bytes does a rank hold at the end, and how many at the peak?
 
-        **Measure.** The script follows rank 0's memory while the model is created.
+        **Measure.** PyTorch's profiler follows rank 0's memory while the model is created.
 
         **Explain.** Read `Unit.__init__` in `minitrain/parallel/unit.py`, and account for every
         byte of the peak. What would the peak be if the whole model were a single unit?

@@ -48,14 +48,17 @@ def on_paper(draw):
 
 def count_flops(layers, width, context):
     import torch
+    from torch import nn
+    from torch.nn.attention import SDPBackend, sdpa_kernel
     from torch.utils.flop_counter import FlopCounterMode
 
-    import minitrain as mt
-
-    config = mt.GPTConfig(256, context, layers, heads=2, width=width, fused_attention=False)
-    model = mt.GPT(config)
-    with FlopCounterMode(display=False) as counter:
-        model(torch.zeros(1, context, dtype=torch.long)).sum().backward()
+    tokens, positions = nn.Embedding(256, width), nn.Embedding(context, width)
+    blocks = [nn.TransformerEncoderLayer(width, 2, 4 * width) for _ in range(layers)]
+    rest = nn.Sequential(*blocks, nn.LayerNorm(width), nn.Linear(width, 256, bias=False))
+    rest[-1].weight = tokens.weight
+    # The counter cannot see into the CPU's fused attention, so have it written out.
+    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        rest(tokens(torch.zeros(context, dtype=torch.long)) + positions.weight).sum().backward()
     return {"FLOPs per token": counter.get_total_flops() // context}
 
 
@@ -76,7 +79,8 @@ def measured(draw):
 
         **Predict.** By the rule of thumb, how many FLOPs do forward and backward take per token?
 
-        **Measure.** The script counts the FLOPs of the matrix products, for one full sequence.
+        **Measure.** The script makes a model of that size of PyTorch's own layers. It counts the
+        FLOPs of the matrix products, for one full sequence.
 
         **Explain.** The rule leaves some work out, and counts some that is never done. Find both,
         and derive the measured number exactly. Why does the token embedding need no correction?

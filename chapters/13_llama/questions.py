@@ -39,10 +39,8 @@ def on_paper(draw):
 def saved_by_a_norm(tokens, width):
     import torch
 
-    from minitrain.llama import RMSNorm
-
     def saved_bytes(dtype):
-        norm, saved = RMSNorm(width, eps=1e-5).to(dtype), {}
+        norm, saved = torch.nn.RMSNorm(width, dtype=dtype), {}
         x = torch.ones(tokens, width, dtype=dtype, requires_grad=True)
 
         def note(tensor):
@@ -60,35 +58,38 @@ def measured(draw):
     tokens, width = draw.randrange(50, 500), draw.randrange(128, 1025, 64)
     measurement = Measurement(saved_by_a_norm, tokens=tokens, width=width)
     numbers, divisors = tokens * width, 4 * tokens
-    fp32, bf16 = (4 + 4) * numbers + divisors, (4 + 2) * numbers + divisors
-    assert measurement.result == {"fp32": fp32, "bf16": bf16}
+    found, rounded_early = (4 + 4) * numbers + divisors, (4 + 2) * numbers + divisors
+    assert measurement.result == {"fp32": found, "bf16": found}
     return Question(
         "What RMSNorm saves in half precision",
         f"""
-        One RMSNorm is given {tokens} tokens of width {width}.
+        One RMSNorm on a CPU is given {tokens} tokens of width {width}.
 
         **Predict.** The chapter finds that it saves two vectors per token for backward: its input,
         and the normalised vector. How many bytes is that in fp32, and in bf16?
 
-        **Measure.** The script adds up the tensors that it saves, apart from its weight.
+        **Measure.** The script adds up what PyTorch's own RMSNorm saves, apart from its weight.
 
-        **Explain.** Account for every byte, in both types. What would the norm keep in bf16 if it
-        ran under `mt.recompute`?
+        **Explain.** Account for every byte, in both types. The chapter's norm rounds the normalised
+        vector before the gain multiplies it: what does that norm save in bf16? What would either
+        keep in bf16 if it ran under `mt.recompute`?
         """,
         f"""
         Two vectors per token take {8 * numbers:,} bytes in fp32, and {4 * numbers:,} in bf16. The
-        script finds {fp32:,} and {bf16:,}. In both types, the norm also saves one fp32 number per
-        token, the reciprocal of the root mean square, which makes {divisors:,} bytes. And it widens
-        a bf16 input before it squares it, so what it saves is the fp32 copy: {4 * numbers:,} bytes
-        in place of {2 * numbers:,}. Only the normalised vector, which is rounded before the gain
-        multiplies it, shrinks to {2 * numbers:,}. So bf16 spares a quarter, and not a half. Under
-        `mt.recompute`, only the bf16 input is kept: {2 * numbers:,} bytes.
+        script finds {found:,} in both types. The norm also saves one fp32 number per token, the
+        reciprocal of the root mean square, which makes {divisors:,} bytes. And it widens a bf16
+        input before it squares it, and rounds only its result. So both vectors are saved in fp32,
+        at {4 * numbers:,} bytes each, and bf16 spares nothing.
+
+        In the chapter's norm, the normalised vector shrinks to {2 * numbers:,} bytes, but the fp32
+        copy of the input stays. That makes {rounded_early:,}, which spares a quarter and not a
+        half. Under `mt.recompute`, only the bf16 input is kept: {2 * numbers:,} bytes.
         """,
         {
             "both predictions, and both measurements": 1,
             "naming the fp32 copy of the input": 1.5,
             "the one number per token, and totals that agree": 1,
-            "the bytes under recomputation": 0.5,
+            "the bytes of the chapter's norm, and those under recomputation": 0.5,
         },
         measurement,
     )

@@ -35,65 +35,74 @@ def on_paper(draw):
 
 
 def peaks_of_the_loss(tokens, width, classes, chunk):
+    import itertools
+    import os
+
     import torch
+    import torch.nn.functional as F
 
     import minitrain as mt
 
-    def peak(dtype):
-        hidden = torch.ones(tokens, width, dtype=dtype, requires_grad=True)
-        weight = torch.zeros(classes, width, dtype=dtype, requires_grad=True)
-        targets = torch.zeros(tokens, dtype=torch.long)
-        with mt.measure_memory() as memory:
-            mt.chunked_cross_entropy(hidden, weight, targets, chunk).backward()
-        return memory.peak
+    def loss_of(hidden, weight, targets):
+        return F.cross_entropy(F.linear(hidden, weight), targets, reduction="sum")
 
-    return {"fp32": peak(torch.float32), "bf16": peak(torch.bfloat16)}
+    def peak(size):
+        hidden, targets = torch.ones(tokens, width), torch.zeros(tokens, dtype=torch.long)
+        weight = torch.zeros(classes, width, requires_grad=True)
+        chunks = zip(hidden.split(size), targets.split(size), strict=True)
+        with torch.autograd.profiler.profile(profile_memory=True) as profile:
+            sum(mt.recompute(loss_of, x, weight, y) for x, y in chunks).backward()
+        events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
+        changes = [event.nbytes() for event in events]  # negative where a tensor is freed
+        return max(itertools.accumulate(x for x in changes if abs(x) >= 4 * size * classes))
+
+    os.environ["KINETO_LOG_LEVEL"] = "6"  # or the profiler announces every start and stop
+    return {f"chunks of {size}": peak(size) for size in (chunk, chunk // 2)}
 
 
 def measured(draw):
-    chunk, width = draw.choice([16, 32, 64]), draw.randrange(64, 161, 16)
+    chunk, width = draw.choice([16, 20, 24]), draw.randrange(64, 161, 16)
     tokens, classes = chunk * draw.randrange(3, 9), draw.randrange(2000, 6001, 100)
     measurement = Measurement(
         peaks_of_the_loss, tokens=tokens, width=width, classes=classes, chunk=chunk
     )
-    gradients, logits = 4 * (tokens + classes) * width, 4 * chunk * classes
-    of_tokens, of_chunks = (8 + 8 + 4 + 4) * tokens, 2 * 4 * chunk * (width + 1)
-    fp32 = gradients + logits + of_tokens + of_chunks
-    assert measurement.result == {"fp32": fp32, "bf16": fp32 + gradients}
+    gradient, table = 4 * classes * width, 4 * chunk * classes
+    found = 3 * gradient
+    assert measurement.result == {f"chunks of {chunk}": found, f"chunks of {chunk // 2}": found}
     return Question(
-        "The chunked loss in half precision",
+        "What a smaller chunk cannot shrink",
         f"""
-        The chunked loss runs on a CPU, with {tokens} tokens of width {width} and {classes:,}
-        classes, in chunks of {chunk}. Every token has a target.
+        A loss in fp32 has {tokens} tokens of width {width} and {classes:,} classes. It takes them
+        in chunks of {chunk}, each under `mt.recompute`, as the chapter's second attempt does. Only
+        the weight needs a gradient.
 
-        **Predict.** Beside its inputs, it holds two gradients and one chunk of logits. How many
-        bytes is that for inputs in fp32, and for inputs in bf16?
+        **Predict.** Beside its inputs, backward holds that gradient, and a chunk's part of the
+        three tables. How many bytes is that? How many in chunks of half the size?
 
-        **Measure.** The script finds both peaks, above what the inputs take.
+        **Measure.** The script finds both peaks, and leaves out what is smaller than those parts.
 
-        **Explain.** Name the small things that the prediction for fp32 leaves out. Then account
-        exactly for the difference between the two peaks. Would a smaller chunk shrink it? Would a
-        GPU?
+        **Explain.** Which tensors are alive at the peak? Derive it exactly. Above which size does
+        the chunk begin to matter? How does the chapter's sweep get below this peak?
         """,
         f"""
-        The gradients take {gradients:,} bytes and a chunk {logits:,}. They are fp32 whatever comes
-        in, so the prediction is {gradients + logits:,} for both types.
+        The gradient takes {gradient:,} bytes, and a chunk's part of a table {table:,}. So we
+        predict {gradient + 3 * table:,}, and {gradient + 3 * table // 2:,} for half the chunk. The
+        script finds {found:,} for both.
 
-        In fp32 the peak is {fp32:,}. Each token has its row's number and its target in the list of
-        chunks, at 8 bytes each, and a loss and a scale, at 4 each: {of_tokens:,} bytes. The other
-        {of_chunks:,} are the hidden states and scales of two chunks, since the next chunk's are
-        picked out while the last one's are still alive.
+        The peak comes after a chunk's tables have gone. The chunk has made a whole gradient of the
+        weight, and autograd adds that to the total of the earlier chunks, in a new tensor. So three
+        are alive, whatever the chunk: 3 * {gradient:,} bytes.
 
-        In bf16 it is {fp32 + gradients:,}, so half inputs cost more. A CPU cannot multiply half
-        matrices into an fp32 result, and the sweep widens both inputs first. Those copies take
-        4 * ({tokens} + {classes:,}) * {width} = {gradients:,} bytes, whatever the size of a chunk.
-        A GPU has such a product, and makes neither copy.
+        The prediction holds once three parts of tables outweigh two gradients. A part has a number
+        for each class and token, and a gradient for each class and unit of width. So that is above
+        two thirds of the width, or {2 * width // 3} tokens. The sweep has each chunk's product add
+        straight into the one gradient, and so needs no other.
         """,
         {
-            "one prediction for both types, and the measured peaks": 1,
-            "naming what is kept for each token, and a chunk's hidden states": 0.5,
-            "the fp32 copies of both inputs, with their exact size": 1.5,
-            "that a smaller chunk does not help, and why a GPU does": 1,
+            "both predictions, and the measured peaks": 1,
+            "naming the three gradients of the weight, with their exact size": 1.5,
+            "the size above which the chunk matters": 1,
+            "that the sweep adds into one gradient": 0.5,
         },
         measurement,
     )

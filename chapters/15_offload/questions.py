@@ -33,22 +33,31 @@ def on_paper(draw):
 
 
 def bytes_read(width, micro_batches, steps):
-    import tempfile
+    from collections import Counter
 
     import torch
 
-    import minitrain as mt
+    weight = torch.ones(width, width, requires_grad=True)
+    optimizer, files, read = torch.optim.AdamW([weight]), {}, Counter()
 
-    with tempfile.TemporaryDirectory() as folder:
-        model = mt.Offloaded(torch.nn.Linear(width, width, bias=False), [], folder)
-        optimizer = model.offload(mt.AdamW(model.parameters()))
-        for _ in range(steps):
-            for _ in range(micro_batches):
-                model(torch.ones(width)).sum().backward()
-            mt.clip_grad_norm_(model.parameters(), 1.0)
-            optimizer.step()
-            optimizer.zero_grad()
-    read = {name: file.bytes_read for name, file in model.files.items()}
+    def fetch(name):
+        """Take a tensor out of `files`, which stands in for the disk."""
+        read[name] += files[name].nbytes
+        return files.pop(name)
+
+    for _ in range(steps):
+        for _ in range(micro_batches):
+            weight.grad = fetch("gradient") if "gradient" in files else None
+            weight.square().sum().backward()
+            files["gradient"], weight.grad = weight.grad, None
+        files["gradient"] = fetch("gradient")  # to find its norm, which changes nothing
+        factor = min(1, 1 / files["gradient"].norm())
+
+        weight.grad = fetch("gradient") * factor
+        state = optimizer.state[weight]
+        state |= {name: fetch(name) for name in list(files)}
+        optimizer.step()
+        files |= {name: state.pop(name) for name in ("exp_avg", "exp_avg_sq")}
     return {"gradients": read["gradient"], "moments": read["exp_avg"] + read["exp_avg_sq"]}
 
 
@@ -72,7 +81,7 @@ def measured(draw):
         the update, and the moments once. How many bytes of gradients does the run read, and how
         many of moments?
 
-        **Measure.** The script asks the files.
+        **Measure.** The script offloads the gradient and the moments by hand, and counts.
 
         **Explain.** One figure is above your prediction, and one below. Account for both exactly.
         Clipping also multiplies every gradient by a factor: why does that read nothing more?

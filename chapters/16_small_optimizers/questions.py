@@ -46,16 +46,21 @@ def size_of_the_moments(rows, width):
     import torch
     from torch import nn
 
-    import minitrain as mt
+    from minitrain.quantized.adamw8bit import BLOCK, is_quantized
 
     model = nn.Sequential(
         nn.Embedding(rows, width), nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
     )
-    optimizer = mt.AdamW8bit(model.parameters())
+    optimizer = torch.optim.AdamW(model.parameters())
     model(torch.arange(rows)).sum().backward()
     optimizer.step()
-    kept = [x for state in optimizer.state.values() for x in state.values() if torch.is_tensor(x)]
-    return {"bytes": sum(x.nbytes for x in kept)}
+
+    def as_kept(moment):
+        count = moment.numel()
+        return count + 4 * count // BLOCK if is_quantized(count) else moment.nbytes
+
+    states = optimizer.state.values()
+    return {"bytes": sum(as_kept(s["exp_avg"]) + as_kept(s["exp_avg_sq"]) for s in states)}
 
 
 def coded_bytes(elements):
@@ -80,7 +85,8 @@ def measured(draw):
 
         **Predict.** If every number is coded, in blocks of 256, how many bytes do the moments take?
 
-        **Measure.** The script adds up the tensors of the optimizer's state after one step.
+        **Measure.** The script takes a step, and adds the moments up as `AdamW8bit` keeps them. It
+        asks that optimizer's own rule, `is_quantized`, which of them are coded.
 
         **Explain.** Which tensors take more than you predicted, and why? Derive the measured bytes.
         What is the least number of rows to add to the embedding that mends most of it, and what do

@@ -47,20 +47,20 @@ def saved_for_backward(tokens, width, rank):
     import torch
     from torch import nn
 
-    import minitrain as mt
-
     def activations(layers):
         x, saved = torch.ones(tokens, width, dtype=torch.bfloat16, requires_grad=True), []
         with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
             for layer in layers:
-                layer(x)
+                layer(x.to(next(layer.parameters()).dtype))
         parameters = {parameter.data_ptr() for parameter in layers.parameters()}
         sizes = {tensor.data_ptr(): tensor.nbytes for tensor in saved}  # a shared one counts once
         return sum(size for address, size in sizes.items() if address not in parameters)
 
     layers = nn.ModuleList(nn.Linear(width, width, bias=False) for _ in range(3)).bfloat16()
     full = activations(layers)
-    mt.add_lora(layers, rank)
+    layers.requires_grad_(False)
+    for _ in range(3):  # only what is saved matters here, so the adapters just stand beside them
+        layers.append(nn.Sequential(nn.Linear(width, rank), nn.Linear(rank, width)))
     return {"every weight trained": full, "LoRA": activations(layers)}
 
 

@@ -48,19 +48,37 @@ def on_paper(draw):
 
 
 def traffic_of_a_step(ranks, layers, width, tokens, vocab_size):
+    import math
+    import os
+
     import torch
+    import torch.nn.functional as F
+    from torch import nn
+    from torch.autograd import profiler
+    from torch.distributed import init_device_mesh
+    from torch.distributed.tensor import Replicate, parallel
 
     import minitrain as mt
-    from minitrain.simple.tensor_parallel import split_cross_entropy, split_llama
 
     def on_a_rank():
-        config = mt.LlamaConfig(vocab_size, context=tokens, layers=layers, heads=6, width=width)
-        model, text = mt.Llama(config), torch.arange(tokens)[None]
-        split_llama(model)
-        with mt.measure_traffic() as traffic:
-            split_cross_entropy(model(text), text, vocab_size).mean().backward()
-        return {"all-reduces": traffic.calls["allreduce"], "bytes": traffic.sent}
+        mesh, text = init_device_mesh("cpu", (ranks,)), torch.arange(tokens)
 
+        def split(layer, style):
+            return parallel.parallelize_module(layer, mesh, style)
+
+        embedding, head = nn.Embedding(vocab_size, width), nn.Linear(width, vocab_size)
+        model = nn.Sequential(split(embedding, parallel.RowwiseParallel(input_layouts=Replicate())))
+        for _ in range(2 * layers):  # attention and the MLP are each split as such a pair is
+            model.append(split(nn.Linear(width, width), parallel.ColwiseParallel()))
+            model.append(split(nn.Linear(width, width), parallel.RowwiseParallel()))
+        model.append(split(head, parallel.ColwiseParallel(use_local_output=False)))
+        with parallel.loss_parallel(), profiler.profile(record_shapes=True) as profile:
+            F.cross_entropy(model(text), text).backward()
+        sums = [event for event in profile.function_events if event.name == "gloo:all_reduce"]
+        size = sum(4 * math.prod(event.input_shapes[0]) for event in sums)
+        return {"all-reduces": len(sums), "bytes": 2 * size * (ranks - 1) // ranks}
+
+    os.environ["KINETO_LOG_LEVEL"] = "6"  # or the profiler announces every start and stop
     return mt.launch(on_a_rank, nproc=ranks)[0]
 
 
@@ -78,34 +96,35 @@ def measured(draw):
     each = 4 * sent_by_all_reduce(tokens * width, ranks)
     predicted, for_loss = 4 * layers * each, 4 * sent_by_all_reduce(3 * tokens, ranks)
     found = predicted + 2 * each + for_loss
-    assert measurement.result == {"all-reduces": 4 * layers + 4, "bytes": found}
+    assert measurement.result == {"all-reduces": 4 * layers + 5, "bytes": found}
     return Question(
         "The traffic of a whole step",
         f"""
-        A Llama of depth {layers} and width {width}, with a vocabulary of {vocab_size:,}, is split
+        A model of depth {layers} and width {width}, with a vocabulary of {vocab_size:,}, is split
         over {ranks} ranks. It takes one sequence of {tokens} tokens forward and backward, in fp32.
 
         **Predict.** From the chapter's formula for a block, how many all-reduces are there, and
         how many bytes does a rank send?
 
-        **Measure.** The script counts both. What does it find?
+        **Measure.** The script counts both, with PyTorch's own tensor parallelism. What does it
+        find?
 
         **Explain.** Say where each further all-reduce happens, and whether in forward or backward.
         Account for every byte. What would a vocabulary of twice the size add?
         """,
         f"""
         An all-reduce of {tokens} x {width} numbers sends {each:,} bytes. The blocks take
-        {4 * layers} of them, or {predicted:,} bytes. The meter finds {4 * layers + 4} all-reduces
+        {4 * layers} of them, or {predicted:,} bytes. The script finds {4 * layers + 5} all-reduces
         and {found:,} bytes.
 
         Two more are of that same size, and add {2 * each:,} bytes. In forward, the ranks sum the
         embedding's vectors. In backward, they sum the gradient of the output layer's input. So the
         two ends of the model cost half a block.
 
-        The other two are the loss's, both in forward: one for each token's largest logit, and one
-        for its sum of exponentials together with its target's logit. Three numbers per token make
-        the last {for_loss:,} bytes. No message has the vocabulary as a dimension, so a larger one
-        would add nothing.
+        The other three are the loss's, all in forward: for each token's largest logit, for its sum
+        of exponentials, and for its target's logit. The chapter's page sends the last two together.
+        Three numbers per token make the last {for_loss:,} bytes. No message has the vocabulary as a
+        dimension, so a larger one would add nothing.
         """,
         {
             "a prediction from four all-reduces per block": 1,

@@ -39,20 +39,25 @@ def traffic_of_a_step(runs, micro_batches, tokens, width, vocab_size):
     import torch.distributed as dist
     import torch.nn.functional as F
     from torch import nn
+    from torch.distributed import pipelining
 
     import minitrain as mt
-    from minitrain.simple.pipeline import Pipeline, one_f_one_b
 
     def on_a_rank():
         embedding, head = nn.Embedding(vocab_size, width), nn.Linear(width, vocab_size, bias=False)
         head.weight = embedding.weight
-        stage, text = [embedding, head][dist.get_rank()], torch.arange(micro_batches * tokens)
-        schedule, boundary = one_f_one_b(2, micro_batches), torch.empty(tokens, width)
-        pipeline = Pipeline(stage, schedule, F.cross_entropy, boundary, tied=stage.weight)
+        rank, text, losses = dist.get_rank(), torch.arange(micro_batches * tokens), []
+        module = [embedding, head][rank]
+        stage = pipelining.PipelineStage(module, rank, 2, torch.device("cpu"))
+        schedule = pipelining.Schedule1F1B(stage, micro_batches, F.cross_entropy)
+        inputs = [text] if rank == 0 else []
+        schedule.step(*inputs, target=text)  # in a first run, the stages tell each other shapes
         with mt.measure_traffic() as traffic:
             for _ in range(runs):
-                pipeline.run(text, text)
-            pipeline.finish()
+                schedule.step(*inputs, target=text, losses=losses)
+            loss = torch.tensor(sum(each.item() for each in losses), dtype=torch.float64)
+            for total in (module.weight.grad, loss):
+                dist.all_reduce(total)
         return {"messages": traffic.calls.total(), "bytes": traffic.sent}
 
     return mt.launch(on_a_rank, nproc=2)[0]
@@ -77,14 +82,14 @@ def measured(draw):
         "What a pipeline sends",
         f"""
         Stage 0 is an embedding of {vocab_size:,} tokens and width {width}, in fp32. Stage 1 is the
-        output layer, which is tied to it. A step is {runs} runs of 1F1B and one `finish`. Each run
-        has {count} micro-batches of {tokens} tokens.
+        output layer, which is tied to it. A step has {runs} runs of 1F1B, each with {count}
+        micro-batches of {tokens} tokens. It ends with all that the optimizer and the log need.
 
         **Predict.** From what crosses the boundary for each micro-batch, how many messages does
         stage 0 send in a step, and how many bytes?
 
-        **Measure.** The script counts both, and takes a collective for one message. What does it
-        find?
+        **Measure.** The script counts both, with PyTorch's own pipeline, and takes a collective for
+        one message. What does it find?
 
         **Explain.** Account for every further message and byte. How many tokens would a step need
         for the activations to weigh as much as the largest message? Would a wider model change
@@ -95,9 +100,10 @@ def measured(draw):
         That makes {runs * count} messages and {predicted:,} bytes. The meter finds
         {runs * count + 2} and {found:,}, which is {found / predicted:.1f} times the bytes.
 
-        Both further messages are sent by `finish`, so they come once per step and not once per run.
-        The stages swap the gradients of the tied weight, {vocab_size:,} x {width} x 4 = {tied:,}
-        bytes each way. The last 8 bytes are the all-reduce of the loss, one number in float64.
+        Both further messages are sums, so they can wait for the end of the step, and come once and
+        not in each run. Each stage has only a part of the tied weight's gradient. Adding the parts
+        up sends {vocab_size:,} x {width} x 4 = {tied:,} bytes each way. The last 8 bytes are the
+        all-reduce of the loss, one number in float64, which only the last stage knows.
 
         A token's activation is as large as a row of the embedding. So the two weigh the same at
         {vocab_size:,} tokens per step, whatever the width. This step has {runs * count * tokens}.

@@ -24,7 +24,11 @@ MOST_STUDENTS = 9999
 
 
 class Measurement:
-    """Runs an experiment for the key. The sheet gets that same function, to run it again."""
+    """Runs an experiment for the key. The sheet gets that same function, to run it again.
+
+    A student may have any task blank, or solved in another way. So an experiment imports what it
+    needs itself, and uses only PyTorch and those parts of minitrain that no task takes out.
+    """
 
     def __init__(self, experiment: Callable[..., dict[str, Any]], **numbers: Any) -> None:
         self.result = experiment(**numbers)

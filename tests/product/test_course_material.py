@@ -11,6 +11,7 @@ from support import ROOT
 from minitrain.course import handout
 from minitrain.course.catalogue import load_tasks
 from minitrain.course.questions import load_questions
+from minitrain.course.tree import reference_tree, with_blanks, write_tree
 
 TASKS = load_tasks(ROOT)
 CHAPTERS = sorted(path.parent.name for path in ROOT.glob("chapters/*/README.md"))
@@ -71,9 +72,26 @@ def test_every_withheld_listing_has_an_outline_and_no_other_does(chapter):
     assert [x for text in outlines.values() for x in text.splitlines() if len(x) > 90] == []
 
 
+@pytest.fixture(scope="module")
+def all_blank(tmp_path_factory):
+    """A workspace's code, with no task begun. A script at its top imports this package."""
+    folder = tmp_path_factory.mktemp("blank")
+    write_tree(with_blanks(reference_tree(ROOT, TASKS), TASKS), folder)
+    return folder
+
+
+@pytest.mark.slow
+def test_a_script_in_the_blank_workspace_runs_into_its_blanks(all_blank):
+    script = all_blank / "needs_a_task.py"
+    script.write_text("from minitrain.model import *\ncausal_attention(0, 0, 0)", encoding="utf-8")
+    assert "NotImplementedError: task" in run_python(script, folder=all_blank, check=False).stderr
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("chapter", CHAPTERS)
-def test_students_get_other_answers_and_a_sheets_script_prints_what_its_key_says(chapter, tmp_path):
+def test_students_get_other_answers_and_a_script_prints_its_key_with_no_task_done(
+    chapter, all_blank
+):
     on_paper, measured = load_questions(ROOT, chapter[:2]).values()
     assert len({on_paper(Random(student)).answer for student in range(30)}) >= 27
     assert on_paper(Random(0)) == on_paper(Random(0))
@@ -81,7 +99,7 @@ def test_students_get_other_answers_and_a_sheets_script_prints_what_its_key_says
     first, second = (measured(Random(student)) for student in range(2))
     assert first.answer != second.answer
     [script] = re.findall(r"```python\n(.*?)```", first.for_the_sheet(), re.S)
-    (tmp_path / "script.py").write_text(script, encoding="utf-8")
-    printed = run_python(tmp_path / "script.py", folder=tmp_path).stdout.strip()
+    (all_blank / "script.py").write_text(script, encoding="utf-8")
+    printed = run_python(all_blank / "script.py", folder=all_blank).stdout.strip()
     assert f"The script prints `{printed}`" in first.for_the_key()
     assert re.findall(r"\*\*(\w+)\.\*\*", first.text) == ["Predict", "Measure", "Explain"]
