@@ -9,19 +9,19 @@ from pathlib import Path
 
 from minitrain.course.catalogue import Task
 from minitrain.course.handout_notebooks import notebook_for, script_for
+from minitrain.course.mentions import Mentions, pictures_in
 from minitrain.course.tree import Tree, read_files, source_of
 
 PASTED = re.compile(r'<!-- \[\[\[cog (\w+)\("(.*?)"(.*?)-->\n(.*?)<!-- \[\[\[end\]\]\] -->', re.S)
 ANSWER = re.compile(r'\n*<details class="solution">.*?</details>', re.S)
 QUOTED = re.compile(r'"(.*?)"')
-LINK = re.compile(r"\[([^][]*)\]\((\.\./[^)#]*|\w+\.ipynb)[^)]*\)")
 
 HANDED_OUT = (".md", ".svg", ".png", ".py")
 
 NOTICE = (
     "> This is the book's text, with outlines in place of listings that would give a task away.\n"
-    "> Where it speaks of code or a test that is not here, it describes the book's version, which\n"
-    "> often does more than [your tasks](../../README.md) ask."
+    "> Where it speaks of a chapter, code or a test that is not here, it describes the book's.\n"
+    "> The book's code often does more than [your tasks](../../README.md) ask."
 )
 WITHHELD_ANSWER = "\n\n*The answer would give a task away, and is withheld.*"
 
@@ -34,23 +34,22 @@ def reading_for(clone: Path, tasks: Sequence[Task], code: Tree) -> Tree:
         files = [p for p in (clone / "chapters" / folder).iterdir() if p.suffix in HANDED_OUT]
         files = [file for file in files if file.name != "questions.py"]  # it has the answers
         tree |= read_files(clone, [*files, clone / "notebooks" / f"{folder}.ipynb"])
-        if _step_is_a_task(tasks):
-            del tree[f"chapters/{folder}/train.py"]
+    for page in [path for path in tree if path.endswith((".md", ".ipynb"))]:
+        pictures = pictures_in(source_of(tree, page), page)
+        tree |= read_files(clone, (clone / picture for picture in pictures))
+
+    mentions = Mentions(clone, ["README.md", *tree, *code])
     for folder in folders:
         page, notebook = f"chapters/{folder}/README.md", f"notebooks/{folder}.ipynb"
         text = source_of(tree, page)
         outlines = load_outlines(clone / "chapters" / folder)
         text = PASTED.sub(partial(_listing, tasks=tasks, outlines=outlines), ANSWER.sub("", text))
         text = text.replace("\n\n", f"\n\n{NOTICE}\n\n", 1)  # under the title
-        tree[page] = _without_dead_links(text, page, tree | code).encode()
-        prose = partial(_notebook_prose, notebook=notebook, tree=tree | code)
+        text = text.replace(f"notebooks/{folder}.py", notebook)  # the book keeps it in both forms
+        tree[page] = mentions.mark(text, page).encode()
+        prose = partial(_notebook_prose, notebook=notebook, mentions=mentions)
         tree[notebook] = notebook_for(tree[notebook], tasks, prose)
     return tree | {path: script_for(tree[path]) for path in tree if path.endswith(".py")}
-
-
-def _step_is_a_task(tasks: Sequence[Task]) -> bool:
-    """Every chapter's training script has the answer to this one."""
-    return any(task.name == "whole_step" for task in tasks)
 
 
 def load_outlines(chapter: Path) -> dict[str, str]:
@@ -61,16 +60,12 @@ def load_outlines(chapter: Path) -> dict[str, str]:
 
 def outline_key(pasted: re.Match[str]) -> str:
     """Name a listing by its file and what it shows of it, as in "zero3.py: Unit, Zero3"."""
-    kind, path, more, _ = pasted.groups()
-    if kind == "step":
-        return "the changes to train.py"
+    _, path, more, _ = pasted.groups()
     return f"{posixpath.basename(path)}: {', '.join(QUOTED.findall(more)) or 'all'}"
 
 
 def gives_away(pasted: re.Match[str], tasks: Sequence[Task]) -> bool:
     kind, path, more, _ = pasted.groups()
-    if kind == "step" or path.endswith("/train.py"):
-        return _step_is_a_task(tasks)
     own = [task for task in tasks if task.file == path]
     answers = [name for task in own for name in task.blanks + task.helpers]
     shown = QUOTED.findall(more)  # nothing stands for the whole file
@@ -98,15 +93,5 @@ def _overlap(first: str, second: str) -> bool:
     return all(a == b for a, b in zip(first.split("."), second.split("."), strict=False))
 
 
-def _without_dead_links(text: str, page: str, tree: Tree) -> str:
-    def visit(link: re.Match[str]) -> str:
-        target = posixpath.normpath(posixpath.join(posixpath.dirname(page), link[2]))
-        if target in tree:
-            return link[0]
-        return f"{link[1]} (the book's {target})" if target.startswith("docs/") else link[1]
-
-    return LINK.sub(visit, text)
-
-
-def _notebook_prose(text: str, notebook: str, tree: Tree) -> str:
-    return _without_dead_links(ANSWER.sub(WITHHELD_ANSWER, text), notebook, tree)
+def _notebook_prose(text: str, notebook: str, mentions: Mentions) -> str:
+    return mentions.mark(ANSWER.sub(WITHHELD_ANSWER, text), notebook)
