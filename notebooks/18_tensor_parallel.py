@@ -1175,8 +1175,8 @@ def clip_grad_norm_(parameters: Iterable[Tensor], max_norm: float, group: Group 
 _ = mt.simulate(clip_two_weights, clip_grad_norm_)
 
 # %% [markdown]
-# That was the last piece of the page. `mt.check` runs the course's tests on code from cells, in six
-# graded stages. We name one function, and it finds the others in this notebook.
+# That was the last piece of the page. `mt.check` runs the course's tests on code from cells, in
+# seven graded stages. We name one function, and it finds the others in this notebook.
 
 # %%
 report = mt.check(split_llama)
@@ -1346,17 +1346,19 @@ for seeds in ([0, 0], [1, 1], [0, 1]):
 #    `MySumOverRanks` returns the sum of `x`, and passes the gradient on. Neither changes a tensor
 #    that it is given. Such a tensor may be contiguous on one rank and not on another.
 # 2. **Layers.** After `my_split_layers`, the module gives the same result as before, on every rank.
+#    Its first argument goes into the columns, and it may take others, also by keyword.
 #    A column keeps its share of the outputs, in each of its `parts`. The row keeps its share of the
 #    inputs. The shares are in the order of the ranks, and the first ranks take one more each if
 #    some are left over. The rest of the memory is freed. Layers may have biases, and parameters
 #    keep their names. Forward takes one all-reduce and backward takes one, however many columns
 #    there are. The tests do not ask for `check_region`.
 # 3. **The vocabulary.** `my_split_embedding` keeps a share of the rows, and frees the rest. The
-#    embedding still returns whole vectors, and its `padding_idx` still gets no gradient.
+#    embedding still returns whole vectors, in its weight's type. Its `padding_idx` still gets no
+#    gradient.
 #    `my_split_cross_entropy` returns each target's loss, in the shape of `targets`, and 0 for a
-#    target of −100. It works in fp32 unless the logits are wider. Logits may be huge, and only
-#    three or four numbers per token may be sent. Both raise `IndexError` for a token that is
-#    outside the vocabulary.
+#    target of −100. It works in fp32 unless the logits are wider. Logits may be huge or far below
+#    zero, and some of a rank's may be −inf. Only three or four numbers per token may be sent. Both
+#    raise `IndexError` for a token that is outside the vocabulary.
 # 4. **A Llama.** `my_split_llama` starts from the weights of the group's first rank, and splits
 #    `token_embedding` and `head`. In each of the `blocks`, `attention` has the columns `query`,
 #    `key` and `value`, and the row `out`. The `mlp` has the columns `gate` and `up`, and the row
@@ -1371,7 +1373,16 @@ for seeds in ([0, 0], [1, 1], [0, 1]):
 #    tensor. It has to tell slices from whole weights, so mark each weight that you slice. Some
 #    weights may have no gradient, and some gradients may be in fp16. `my_clip_grad_norm_` takes any
 #    iterable. It multiplies the gradients by `max_norm / (norm + 1e-6)` if that is below 1, and
-#    returns the norm.
+#    returns the norm. An inf or a NaN in any rank's slice shows in the norm on every rank.
+# 7. **A whole training run.** There is nothing new to write. The test draws a Llama, trains it on 1
+#    to 4 ranks, and compares the losses, norms and weights with the unsplit model's.
+#    - Only matrices get weight decay, so a slice of a matrix must keep both its dimensions.
+#    - The MLP may have fewer hidden numbers than there are ranks. Some shares are then empty.
+#    - A weight that does not train must stay so. It too comes from the first rank.
+#    - The padding token gets no gradient from the lookup, but it still gets one from a tied head.
+#    - Any of the targets may be −100, even all.
+#    - In one step, some ranks may get an inf or a NaN in their logits or in a gradient. Hide
+#      neither, in the loss or in the norm. The test skips that step, and trains on.
 #
 # Run the cell as often as you like. It shows the first failure. `print` and `breakpoint()` work
 # inside your code, and [the manual](../docs/debugging.md) has more on debugging ranks.

@@ -997,7 +997,7 @@ tied_step.trace
 # sum of the losses. The `nan` that both ranks hold is `boundary`. Only its shape and type matter,
 # so we never filled it.
 #
-# `mt.check` runs the course's tests on code from cells, in five graded stages. We name the class,
+# `mt.check` runs the course's tests on code from cells, in six graded stages. We name the class,
 # and it finds the schedules and `timetable` in this notebook. Among other things, it draws valid
 # schedules at random, and compares their gradients with one process's, bit for bit.
 
@@ -1190,14 +1190,14 @@ for m in COUNTS:
 #    stage calls `loss_fn(output, targets)`. Any schedule that the timetable accepts must work, and
 #    each stage follows its own list.
 #    - `run` gets the whole batch on every rank. It cuts that into equal micro-batches along
-#      dimension 0, and adds to each `.grad`. The inputs may be integers, the first stage may be
-#      frozen, and an output need not be contiguous.
+#      dimension 0, and adds to each `.grad`. The inputs may be integers, and an output need not be
+#      contiguous. Any stage may be frozen. One may also have no weights, and just return its input.
 #    - `finish` divides the gradients by the number of micro-batches that have run since the last
 #      `finish`. On every rank it returns their mean loss, as a Python float. Do not add the losses
 #      up in a 16-bit type.
 #    - Raise `ValueError`, before you send anything, if the schedule is wrong or is for another
-#      number of ranks, if the batch does not divide, or if the stage's output is unlike `boundary`
-#      in shape or type. A batch that was refused does not count in the mean.
+#      number of ranks, if the batch does not divide, or if the output that you would send is
+#      unlike `boundary` in shape or type. A batch that was refused does not count in the mean.
 # 4. **Memory.** Nothing of a micro-batch is held after its backward. Under 1F1B, a stage's peak
 #    does not grow with the number of micro-batches, and that goes for what it has sent, too. No
 #    valid schedule may deadlock because of this.
@@ -1208,6 +1208,17 @@ for m in COUNTS:
 #      weight counts once. Gradients may be in fp16.
 #    - If `squared_norm` is given, call it with a list of the weights that this stage counts. It
 #      returns the sum of their gradients' squares, as a tensor.
+# 6. **A whole training run.** There is nothing new to write. The test draws a small language model
+#    and a schedule, and trains on 1 to 4 ranks. It compares the losses, norms and weights with one
+#    process's.
+#    - The first stage takes tokens, and the last makes logits. Neither is like `boundary`, whose
+#      dimension 0 need not be the size of a micro-batch.
+#    - Any weights may be frozen or unused. The stages in the middle pass `tied=None`. On a lone
+#      stage, two layers may share the tied weight.
+#    - Several pipelines may share the batch. The test then averages their gradients, after `finish`
+#      and before `clip_grad_norm_`. After each step it sets every `.grad` to `None`.
+#    - In one step, some stages may get an inf or a NaN in their output or in a gradient. Hide
+#      neither, in the loss or in the norm. The test skips that step, and the next must be right.
 #
 # Run the cell as often as you like. It shows the first failure. `print` and `breakpoint()` work
 # inside your code, and [the manual](../docs/debugging.md) has more on debugging ranks.

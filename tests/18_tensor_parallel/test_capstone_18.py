@@ -8,10 +8,13 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from capstones import assert_own_work
+from capstones import assert_own_work, given_runs
+from hypothesis import example
+from hypothesis import strategies as st
+from llama_runs import FAULTS, partly_frozen_llama, training_run, whole_cross_entropy
 from per_rank import PerRank
 from slices import batch, even_and_odd_ranks, llama, own, own_slices, unsplit_loss
-from support import assert_same_bits, assert_same_in_float64, gradients
+from support import assert_close, assert_same_bits, assert_same_in_float64, gradients
 from torch import nn
 
 import minitrain as mt
@@ -95,7 +98,7 @@ class TestTpFunctions:
         what = "ones summed over two ranks and then over four, with backward after both calls"
         assert_same_bits(on_ranks(4, run), [expected] * 4, what=what)
 
-    def test_the_page_is_your_own_work(self, on_ranks):
+    def test_a_first_small_use_works_with_torch_alone(self, on_ranks):
         on_ranks(2, lambda: assert_own_work(page, lambda: there_and_back(page.SumOverRanks)))
 
 
@@ -167,6 +170,23 @@ class TestTpLayers:
         what = "the results of the third step, and this rank's share of the unsplit MLP's"
         assert_pairs_agree(on_ranks(world_size, run), what)
 
+    def test_each_part_may_leave_some_over(self, on_ranks):
+        def run():
+            pair = nn.Sequential(nn.Linear(1, 6), nn.Linear(3, 1))
+            pair[0].bias.data = torch.arange(6.0)
+            page.split_layers(pair, [pair[0]], pair[1], parts=2)
+            return pair[0].bias.tolist()
+
+        what = "the rows that a rank keeps of two parts, which are rows 0 to 2 and 3 to 5"
+        assert_same_bits(on_ranks(2, run), [[0.0, 1.0, 3.0, 4.0], [2.0, 5.0]], what=what)
+
+    def test_the_module_still_takes_keyword_arguments(self, on_ranks):
+        def run():
+            x = torch.ones(4, dtype=torch.float64)
+            return [mlp(x, gain=3).detach() for mlp in (split_gated(True), Gated(True))]
+
+        assert_pairs_agree(on_ranks(2, run), "the result of mlp(x, gain=3), split and unsplit")
+
     def test_two_modules_with_groups_of_their_own_may_be_called_in_turns(self, on_ranks):
         def in_turns(first, second):
             xs = [torch.linspace(-1, 1, 4 * n).view(n, 4).double() for n in (2, 3)]
@@ -231,6 +251,13 @@ class TestTpVocabulary:
         what = "the vectors and the gradient of this rank's rows, and the unsplit embedding's"
         assert_pairs_agree(on_ranks(world_size, run), what)
 
+    def test_the_vectors_have_the_type_of_the_weight(self, on_ranks):
+        def run():
+            page.split_embedding(embedding := nn.Embedding(4, 3).bfloat16())
+            return embedding(torch.tensor([0, 3])).dtype
+
+        assert on_ranks(2, run) == [torch.bfloat16] * 2, "the type of a bf16 embedding's vectors"
+
     def test_two_embeddings_may_look_up_twice_before_one_backward(self, on_ranks):
         def in_turns(embeddings):
             lookups = [torch.tensor([0, 4, 4]), torch.tensor([[3, 1], [2, 0]])]
@@ -262,6 +289,12 @@ class TestTpVocabulary:
         targets[1, 3] = -100
         what = "the losses and the gradient of this rank's logits, and F.cross_entropy's"
         assert_pairs_agree(on_ranks(world_size, both_losses, logits, targets), what)
+
+    @pytest.mark.parametrize("logits", [[-1001, -1002, -1003, -1000], [1, 2, -torch.inf, 0]])
+    def test_logits_may_be_far_below_zero(self, on_ranks, logits):
+        logits, targets = torch.tensor([logits]).double(), torch.tensor([1])
+        what = "the loss for target 1 and the gradient of this rank's logits, and F.cross_entropy's"
+        assert_pairs_agree(on_ranks(2, both_losses, logits, targets), what)
 
     def test_two_losses_of_other_sizes_may_wait_for_one_backward(self, on_ranks):
         def run(logits, targets):
@@ -394,10 +427,10 @@ class TestTpLlama:
         more = on_ranks(2, lambda: collectives(3) - collectives(2))
         assert more == [4, 4], "the collectives that one more block adds to forward and backward"
 
-    def test_heads_that_do_not_divide_are_refused_with_the_counts_that_would_do(self, on_ranks):
+    def test_9_key_value_heads_on_2_ranks_are_refused_with_the_counts_that_would_do(self, on_ranks):
         def run():
             with pytest.raises(ValueError, match=r"\b1\D+3\D+9\b"):
-                page.split_llama(llama(heads=9, kv_heads=9, width=18))
+                page.split_llama(llama(heads=18, kv_heads=9, width=36))
 
         on_ranks(2, run)
 
@@ -503,6 +536,17 @@ class TestTpClip:
         what = "the squared norm of one gradient of 300, which every rank has"
         assert_same_bits(on_ranks(world_size, run), expected, what=what)
 
+    @pytest.mark.parametrize("value", [torch.inf, torch.nan])
+    def test_an_overflow_in_one_slice_shows_on_every_rank(self, on_ranks, value):
+        def run():
+            pair = nn.Sequential(nn.Linear(1, 2), nn.Linear(2, 1))
+            page.split_layers(pair, [pair[0]], pair[1])
+            pair[0].bias.grad = torch.tensor([value if dist.get_rank() else 1.0])
+            return float(page.clip_grad_norm_(pair.parameters(), 1))
+
+        what = f"the norm, if rank 1's slice has a gradient of {value}"
+        assert_close(on_ranks(2, run), [value] * 2, rtol=0, equal_nan=True, what=what)
+
     @pytest.mark.parametrize("tied", [True, False])
     def test_clipped_training_is_that_of_the_whole_model(self, on_ranks, tied):
         def run():
@@ -518,3 +562,72 @@ class TestTpClip:
                 return found, own_share(expected, group)
 
         assert_pairs_agree(on_ranks(4, run), AFTER_TRAINING)
+
+
+world_sizes = st.shared(st.integers(1, 4), key="world size")
+PLAIN_RUN = {
+    "world_size": 2,
+    "kv_heads": 2,
+    "vocab_size": 7,
+    "mlp_width": 5,
+    "tied": False,
+    "pad_token": None,
+    "frozen": "nothing",
+    "ignored": 0,
+    "max_norm": 0.1,
+    "fault": "none",
+    "faulty_ranks": [0],
+}
+
+
+def corner(**changes):
+    return example(**PLAIN_RUN | changes)
+
+
+class TestTpRun:
+    @corner(world_size=1, ignored=2)
+    @corner(tied=True, pad_token=5)
+    @corner(frozen="embedding", ignored=3)
+    @corner(world_size=4, kv_heads=4, vocab_size=4, mlp_width=2)
+    @corner(fault="nan in the logits", faulty_ranks=[1])
+    @corner(world_size=3, kv_heads=3, fault="inf in a gradient", faulty_ranks=[0, 1, 2])
+    @given_runs(
+        8,
+        world_size=world_sizes,
+        kv_heads=world_sizes.flatmap(lambda size: st.sampled_from([size, 2 * size])),
+        vocab_size=st.integers(4, 13),
+        mlp_width=st.integers(1, 9),
+        tied=st.booleans(),
+        pad_token=st.sampled_from([None, 0, 3]),
+        frozen=st.sampled_from(["nothing", "embedding", "norm", "mlp", "key", "head"]),
+        ignored=st.integers(0, 4),
+        max_norm=st.sampled_from([100.0, 0.1]),
+        fault=st.sampled_from(["none", *FAULTS]),
+        faulty_ranks=world_sizes.flatmap(
+            lambda size: st.sets(st.integers(0, size - 1), min_size=1).map(sorted)
+        ),
+    )
+    def test_a_split_llama_trains_as_the_whole_one_does(
+        self, on_ranks, world_size, ignored, max_norm, fault, faulty_ranks, **model
+    ):
+        clip = partial(nn.utils.clip_grad_norm_, max_norm=max_norm)
+        whole = training_run(
+            partly_frozen_llama(0, **model), whole_cross_entropy, clip, ignored, fault
+        )
+
+        def run():
+            page.split_llama(split := partly_frozen_llama(dist.get_rank(), **model))
+            found = training_run(
+                split,
+                lambda logits, y: page.split_cross_entropy(logits, y, model["vocab_size"]),
+                lambda weights: page.clip_grad_norm_(weights, max_norm),
+                ignored,
+                fault if dist.get_rank() in faulty_ranks else "none",
+            )
+            steps = {step: own_share(x, None) for step, x in whole.items() if "weights" in x}
+            return found, whole | steps
+
+        ours, expected = zip(*on_ranks(world_size, run), strict=True)
+        what = "a training run, and this rank's share of the unsplit one (nan stands for inf too)"
+        # The tolerance is that of `assert_same_in_float64`, which has the reason.
+        assert_close(PerRank(ours), list(expected), 1e-10, 1e-10, equal_nan=True, what=what)

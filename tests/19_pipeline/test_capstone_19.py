@@ -6,12 +6,13 @@ from contextlib import nullcontext
 from itertools import pairwise
 from unittest.mock import patch
 
+import pipeline_runs as runs
 import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from capstones import assert_at_most, assert_own_work
-from hypothesis import given, settings
+from capstones import assert_at_most, assert_own_work, given_runs
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from per_rank import PerRank
 from stages import ROWS, WIDTH, accumulate, journey, parse, toy_batch, toy_stages, valid_schedules
@@ -78,7 +79,7 @@ class TestPipeSchedules:
             expected.append(" ".join([f"F{i}" for i in range(first)] + later + last))
         assert_schedule(page.one_f_one_b(stages, count), *expected)
 
-    def test_the_page_is_your_own_work(self):
+    def test_a_first_small_use_works_with_torch_alone(self):
         assert_own_work(page, lambda: page.one_f_one_b(2, 2))
 
 
@@ -197,7 +198,7 @@ def assert_like_one_process(results):
             assert_close(loss, whole_loss, rtol=1e-6, what=what)  # they are summed in another order
 
 
-class TestPipeRun:
+class TestPipeLoop:
     @pytest.mark.parametrize("name", ["naive", "gpipe", "one_f_one_b"])
     @pytest.mark.parametrize(("stages", "count"), [(1, 2), (2, 6), (3, 2), (3, 5)])
     def test_gradients_have_the_bits_of_one_process(self, on_ranks, name, stages, count):
@@ -223,10 +224,10 @@ class TestPipeRun:
                 page.Pipeline(stage, page.gpipe(2, count), lambda y, _: y.sum(), x)
                 for stage, count in zip(stages, (1, 2), strict=True)
             )
-            for runs in (2, 1, 3):
-                for _ in range(runs):
-                    first.run(runs * x, x)
-                    second.run(*torch.full((2, 2, 1), 10.0 * runs))
+            for count in (2, 1, 3):
+                for _ in range(count):
+                    first.run(count * x, x)
+                    second.run(*torch.full((2, 2, 1), 10.0 * count))
                 for pipeline, stage in zip((first, second), stages, strict=True):
                     means.append({"loss": pipeline.finish(), "gradient": stage.weight.grad.item()})
                     stage.zero_grad()
@@ -297,6 +298,18 @@ class TestPipeRun:
 
     def test_the_first_stage_may_be_frozen(self, on_ranks):
         assert_like_one_process(on_ranks(2, two_steps, page.gpipe(2, 2), True))
+
+    @pytest.mark.parametrize("middle", ["frozen", "an identity"])
+    def test_a_stage_with_nothing_to_train_passes_the_gradient_on(self, on_ranks, middle):
+        def run():
+            idle = ones_layer().requires_grad_(False) if middle == "frozen" else nn.Identity()
+            stage, x = idle if dist.get_rank() == 1 else ones_layer(), torch.tensor([[3.0]])
+            pipeline = page.Pipeline(stage, page.naive(3, 1), lambda y, _: y.sum(), x)
+            pipeline.run(x, x)
+            pipeline.finish()
+            return None if stage is idle else stage.weight.grad.item()
+
+        assert on_ranks(3, run) == [3, None, 3], "the gradient of a weight of 1, for an input of 3"
 
     def test_a_group_numbers_its_own_ranks(self, on_ranks):
         def run():
@@ -500,3 +513,97 @@ class TestPipeTied:
 
         what = "the norm of a gradient of 3, which a squared_norm that is given makes 6"
         assert_same_bits(on_ranks(1, run), [{"norm": norm}], what=what)
+
+
+pipeline_lengths = st.shared(st.integers(1, 4), key="stages")
+PLAIN_RUN = {
+    "schedule": "F0 F1 B0 B1 / F0 B0 F1 B1",
+    "replicas": 1,
+    "runs_per_step": 1,
+    "blocks": 2,
+    "tied": True,
+    "frozen": "nothing",
+    "max_norm": 0.1,
+    "with_squared_norm": False,
+    "fault": "none",
+    "faulty_stages": [0],
+}
+
+
+def corner(**changes):
+    return example(**PLAIN_RUN | changes)
+
+
+class TestPipeRun:
+    @corner(tied=False)
+    @corner(schedule="F0 B0 F1 B1", runs_per_step=2)
+    @corner(schedule="F0 B0 / F0 B0 / F0 B0 / F0 B0", blocks=1, with_squared_norm=True)
+    @corner(schedule="F0 B0 / F0 B0 / F0 B0", blocks=0, frozen="embedding")
+    @corner(replicas=2)
+    @corner(fault="nan in an output")
+    @corner(fault="inf in a gradient")
+    @corner(tied=False, fault="nan in a gradient", faulty_stages=[0, 1])
+    @given_runs(
+        20,
+        schedule=pipeline_lengths.flatmap(valid_schedules).map(lambda x: " / ".join(spelled(x))),
+        replicas=pipeline_lengths.flatmap(lambda stages: st.integers(1, 4 // stages)),
+        runs_per_step=st.integers(1, 2),
+        blocks=st.integers(0, 4),
+        tied=st.booleans(),
+        frozen=st.sampled_from(["nothing", "embedding", "block", "block_1", "head"]),
+        max_norm=st.sampled_from([100.0, 0.1]),
+        with_squared_norm=st.booleans(),
+        fault=st.sampled_from(["none", *runs.FAULTS]),
+        faulty_stages=pipeline_lengths.flatmap(
+            lambda stages: st.sets(st.integers(0, stages - 1), min_size=1).map(sorted)
+        ),
+    )
+    def test_a_language_model_in_stages_trains_as_the_whole_one_does(
+        self,
+        on_ranks,
+        schedule,
+        replicas,
+        runs_per_step,
+        max_norm,
+        with_squared_norm,
+        fault,
+        faulty_stages,
+        **shape,
+    ):
+        lists = parse(*schedule.split(" / "))
+        stages, micro_batches = len(lists), replicas * runs_per_step * len(lists[0]) // 2
+        measure = runs.squared_norm if with_squared_norm else None
+
+        def on_a_rank(group, same_stage):
+            index, replica = divmod(dist.get_rank(), replicas)
+            model = runs.language_model(**shape)
+            stage = runs.cut(model, stages)[index]
+            tied = model.head.weight if shape["tied"] and index in (0, stages - 1) else None
+            pipeline = page.Pipeline(stage, lists, runs.cross_entropy, runs.boundary(), group, tied)
+
+            def find_gradients(inputs, targets, fault):
+                shares = (
+                    x.chunk(replicas)[replica].chunk(runs_per_step) for x in (inputs, targets)
+                )
+                with runs.striking(fault, [stage] if index in faulty_stages else []):
+                    for batch in zip(*shares, strict=True):
+                        pipeline.run(*batch)
+                loss = torch.tensor(pipeline.finish(), dtype=torch.float64)
+                if replicas > 1:
+                    runs.average([loss, *gradients(stage).values()], same_stage)
+                return loss, pipeline.clip_grad_norm_(max_norm, measure)
+
+            return runs.training_run(stage, find_gradients, micro_batches, fault)
+
+        def run():
+            with runs.mesh(stages, replicas) as groups:
+                return on_a_rank(*groups)
+
+        by_stage = runs.in_one_process(
+            runs.language_model(**shape), stages, micro_batches, max_norm, fault, faulty_stages
+        )
+        expected = [history for history in by_stage for _ in range(replicas)]
+        what = "a training run, and this stage's part of one process's (nan stands for inf too)"
+        # The tolerance is that of `assert_same_in_float64`, which has the reason.
+        ours = on_ranks(stages * replicas, run)
+        assert_close(ours, expected, 1e-10, 1e-10, equal_nan=True, what=what)
