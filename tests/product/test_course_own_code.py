@@ -126,7 +126,8 @@ def test_another_users_workspace_is_run_only_on_request(work):
 
 
 def test_the_command_trains_with_the_workspaces_code(work):
-    assert start(COMMAND, "train", folder=work / "mine").stdout == "the learner's command\n"
+    ended = start(COMMAND, "train", "--help", folder=work / "mine")
+    assert ended.stdout == "the learner's command\n"
 
 
 def test_every_command_but_the_course_hands_over():
