@@ -1093,7 +1093,7 @@ def with_zero2(gpt):
 show_trial(with_zero2)
 
 # %% [markdown]
-# `mt.check` runs the course's tests on code from a cell, in five graded stages.
+# `mt.check` runs the course's tests on code from a cell, in six graded stages.
 
 # %%
 report = mt.check(Zero2, clip_grad_norm_)
@@ -1287,31 +1287,37 @@ assert len(matrices["out"].unique()) < WORLD_SIZE and loads.min() > 0.8 * loads.
 # ## Your turn: the whole class
 #
 # Now write it yourself, without scrolling up. Use only torch and the standard library. Give any
-# helpers names of their own, such as `MyUnit`, so that they do not replace the book's. The five
-# graded stages ask for this, on one, two and three ranks:
+# helpers names of their own, such as `MyUnit`, so that they do not replace the book's. The six
+# graded stages ask for this, on one to four ranks:
 #
 # 1. **Shards, and all-gather.** At the start, every rank gets the parameters and buffers of rank 0.
 #    The model is then called as before. `parameters()` yields this rank's shards, about 1/N of all
 #    the trainable elements, in any layout. `units` may be empty, and the model may have weights
 #    outside them. A weight may be tied, even across units. A frozen weight has no shard.
+#    A shard's `dim()` is 2 or more exactly if that of its weight is.
 #    `all_gather()` rebuilds the weights from all ranks' shards.
 # 2. **Stage 1.** With `stage=1`, backward sends nothing. `reduce_scatter()` is called after the
 #    last backward of a step. It gives each shard its part of the mean gradient, and clears the
-#    weights' own gradients.
+#    weights' own gradients. The gradient of any padding is zero. A weight may get no gradient,
+#    and its shard then gets zeros or none.
 # 3. **Stage 2.** With `stage=2`, a unit's gradients are reduced and dropped during backward, so
 #    that full gradients never pile up. Several backward passes add up, even if all their forward
 #    passes came first. `reduce_scatter()` is still called after the last.
 # 4. **Half precision.** With a `compute_dtype`, the model's weights get that type. The shards stay
 #    in fp32, with all the digits that the weights had. Gradients are summed over the ranks in fp32.
-#    No full fp32 weight is kept alive.
+#    No full fp32 weight is kept alive. Frozen weights get the type too, and buffers do not.
 # 5. **Clipping.** The function takes any iterable of parameters, some perhaps without a gradient.
 #    It multiplies all the gradients by one factor, so that their norm over all ranks is at most
 #    `max_norm`. It never makes them larger, and a gradient of zero stays zero. It returns the norm
 #    that they had, as a number or a tensor.
+# 6. **A whole training run.** The test draws a model and its settings, and compares three steps
+#    with one process of plain PyTorch. A weight may have fewer elements than there are ranks. A unit
+#    may have no trainable weight, be called twice, be recomputed, or be left out of some backward
+#    passes. An inf or a NaN in any rank's gradient must reach a shard's gradient. The loop then
+#    skips the step and `all_gather()`.
 #
-# The tests do not ask for the shards' dimensions, the mark `has_shards`, or the new
-# `model.zero_grad`. Nor do they leave a trainable weight unused, so the zeros for a missing
-# gradient are up to you.
+# The tests do not ask for the mark `has_shards`, or the new `model.zero_grad`. In them, all ranks
+# use the same weights.
 #
 # Run the cell as often as you like, and take the graded stages one at a time. It shows the first
 # failure, with the ranks' last calls. `print` and `breakpoint()` work inside your methods.

@@ -1404,7 +1404,7 @@ class Zero3(nn.Module):
 
 # %% [markdown]
 # It gets the same five trials. Then `mt.check` runs the course's tests on it, on simulated ranks, in
-# seven groups. These are called *graded stages*, and have nothing to do with ZeRO's stages.
+# eight groups. These are called *graded stages*, and have nothing to do with ZeRO's stages.
 
 # %% name="page"
 try_cases(lambda model: Zero3(model, units=list(model)))
@@ -1602,19 +1602,32 @@ except mt.RankError as error:
 # Now write `Zero3` yourself, without scrolling up. Any design will do, if it uses only torch and
 # Python's standard library, and not PyTorch's own FSDP. `MyZero3(model, units, compute_dtype=None)` is
 # an `nn.Module`, and may change `model` in place. `units` are submodules of the model. There may be
-# none, and the model may have weights outside them. The tests use one, two and three ranks.
+# none, and the model may have weights outside them. The tests use one to four ranks.
 #
 # | graded stage | what it demands | see step |
 # |---|---|---|
-# | shards | All ranks start from rank 0's parameters and buffers. Afterwards a rank holds only its shards, and `parameters()` yields them. `full_state_dict()` returns the plain model's state dict, from the shards as they are now. | 3, 7 |
-# | forward | Calling the wrapper calls the model, with the same positional and keyword arguments. It gathers the shards as they are now, and works under `no_grad`. | 2, 3 |
-# | backward | Each shard's `.grad` is its part of the *mean* gradient. A second backward adds to it. Several forwards may come before their backwards. | 1 to 4 |
+# | shards | All ranks start from rank 0's parameters and buffers. Afterwards a rank holds only its shards, and `parameters()` yields them. A shard's `dim()` is 2 or more exactly if that of its weight is. `full_state_dict()` returns the plain model's state dict, from the shards as they are now. | 3, 7 |
+# | forward | Calling the wrapper calls the model, with the same positional and keyword arguments. It gathers the shards as they are now, and works under `no_grad`. The model itself can still be called, and still has `parameters()`. | 2, 3 |
+# | backward | Each shard's `.grad` is its part of the *mean* gradient, and zero for any padding. A second backward adds to it. Several forwards may come before their backwards. | 1 to 4 |
 # | memory | Only the units at work are full, in forward, in backward and in evaluation. A unit may return a view, which its caller changes in place. | 3, 4 |
 # | tied weights | Two units may share a weight, or a whole layer. It gets the gradients of both, and is in the state dict under each name. | 6 |
-# | half precision | The full weights have the `compute_dtype`, and travel in it. Floating-point inputs are converted to it. The shards, the sum of the gradients and the state dict stay fp32. | 7 |
+# | half precision | The full weights have the `compute_dtype`, and travel in it. Floating-point inputs are converted to it. The shards, the sum of the gradients and the state dict stay fp32. Buffers keep their type. | 7 |
 # | recomputation | Results and savings hold with a checkpoint inside each unit, around each unit, or around all of them. | 5 |
+# | a whole training run | Three steps on a drawn model agree with one process of plain PyTorch. The list below says what may be drawn. | all |
 #
-# In the tests, a unit returns one tensor, and every weight is trained. A shard may have any shape.
+# Until the last graded stage, a unit returns one tensor, and every weight is trained and used. Then
+# the models are less tidy:
+#
+# - Arguments and results may be nests of tuples, named tuples, lists and dicts. The loss may use only
+#   a part of a result. A result may be a view of the unit's own weight.
+# - A weight may have fewer elements than there are ranks. It may have two names in one unit, or be
+#   tied to one outside the units.
+# - A unit may have no weights, or be called twice.
+# - A frozen weight is sharded too, and never changes. A frozen unit is freed by the end of backward.
+# - A forward may leave out weights, or a whole unit, on all ranks alike. Their shards get zeros or no
+#   gradient.
+# - An inf or a NaN in any rank's gradient must reach a shard's gradient, so that the step is skipped.
+#
 # You can leave out the page's two error messages.
 #
 # <details class="solution"><summary>Show a plan, with the names that are hard to remember</summary>

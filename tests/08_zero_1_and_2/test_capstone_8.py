@@ -1,5 +1,7 @@
 """The stages of minitrain/simple/zero2.py."""
 
+from math import inf, nan
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -13,9 +15,22 @@ from capstones import (
     assert_at_most,
     assert_own_work,
     assert_same_in_fp32,
+    given_runs,
     memory_by_phase,
     train,
     trained_alone,
+)
+from hypothesis import example
+from sharded_runs import (
+    Overflow,
+    Run,
+    assert_only_matrices_were_halved,
+    assert_trains_like_one_process,
+    halve_what_decays,
+    norm_over_ranks,
+    on_ranks_with_nan,
+    runs,
+    weights_of_each_kind,
 )
 from support import assert_same_bits
 
@@ -23,10 +38,11 @@ import minitrain as mt
 from minitrain.simple import zero2 as page
 
 LEARNED = "the weights after three steps, and those of one process with all the ranks' batches"
+BESIDE_UNUSED = "the steps of a weight with gradients of 1 and 3, and of an unused one beside it"
 
 each_case = pytest.mark.parametrize(
     ("world_size", "micro_batches", "tied"),
-    [(2, 1, False), (2, 2, True), (3, 1, False), (1, 1, False)],
+    [(2, 1, False), (3, 2, True)],
 )
 
 
@@ -35,6 +51,17 @@ def trained(stage, micro_batches, tied):
     zero = page.Zero2(stack, stack.blocks, stage=stage)
     train(stack, stack, zero.parameters(), micro_batches, zero.reduce_scatter, zero.all_gather)
     return dict(stack.state_dict())
+
+
+def steps_beside_an_unused_weight(stage):
+    scale = Scale()
+    scale.unused = torch.nn.Parameter(torch.ones(4))
+    zero = page.Zero2(scale, [], stage=stage)
+    scale(torch.tensor(1.0 + 2 * dist.get_rank())).backward()
+    zero.reduce_scatter()
+    torch.optim.SGD(zero.parameters(), lr=1).step()
+    zero.all_gather()
+    return [1 - weight[0].item() for weight in (scale.weight, scale.unused)]
 
 
 def measured_steps(stage, dtype=None):
@@ -62,7 +89,7 @@ def assert_no_full_gradients_pile_up(phases, weight_bytes):
 
 
 class Stage:
-    def test_the_page_is_your_own_work(self, on_ranks):
+    def test_a_first_small_use_works_with_torch_alone(self, on_ranks):
         on_ranks(2, lambda: assert_own_work(page, lambda: page.Zero2(Scale(), [])))
 
     def test_the_optimizer_is_given_half_of_the_elements_on_two_ranks(self, on_ranks):
@@ -102,6 +129,16 @@ class TestZero2Shards(Stage):
         half = pytest.approx(BLOCK_BYTES, rel=0.05)
         assert on_ranks(2, run) == [half] * 2, "the bytes in parameters(), if two blocks train"
 
+    def test_a_shards_dim_tells_whether_it_is_of_a_matrix(self, on_ranks):
+        def run():
+            model = weights_of_each_kind()
+            zero = page.Zero2(model, [])
+            halve_what_decays(zero.parameters())
+            zero.all_gather()
+            return model.state_dict()
+
+        assert_only_matrices_were_halved(on_ranks(2, run)[0])
+
 
 class TestZero2Stage1(Stage):
     @each_case
@@ -109,6 +146,20 @@ class TestZero2Stage1(Stage):
         for state in on_ranks(world_size, trained, 1, micro_batches, tied):
             alone = trained_alone(world_size, micro_batches, tied=tied)
             assert_same_in_fp32(state, alone, what=LEARNED)
+
+    def test_padding_adds_nothing_to_the_gradient(self, on_ranks):
+        def run():
+            scale = Scale()
+            zero = page.Zero2(scale, [], stage=1)
+            scale(torch.tensor(3.0)).backward()
+            zero.reduce_scatter()
+            return norm_over_ranks(zero.parameters())
+
+        what = "the norm of four gradients of 3 on three ranks, if empty tensors hold NaN"
+        assert on_ranks_with_nan(on_ranks, 3, run) == [6] * 3, what
+
+    def test_a_weight_may_get_no_gradient(self, on_ranks):
+        assert on_ranks(2, steps_beside_an_unused_weight, 1) == [[2, 0]] * 2, BESIDE_UNUSED
 
     def test_backward_sends_nothing(self, on_ranks):
         def run():
@@ -146,17 +197,21 @@ class TestZero2Stage2(Stage):
 
         assert on_ranks(2, run) == [[4, 40]] * 2, "the gradients that the two models stepped by"
 
+    def test_a_weight_may_get_no_gradient(self, on_ranks):
+        assert on_ranks(2, steps_beside_an_unused_weight, 2) == [[2, 0]] * 2, BESIDE_UNUSED
+
     def test_full_gradients_never_pile_up(self, on_ranks):
         for phases in on_ranks(2, measured_steps, 2):
             assert_no_full_gradients_pile_up(phases, MODEL_BYTES)
 
 
 class TestZero2Half(Stage):
-    def test_shards_are_masters_and_the_mean_is_taken_in_fp32(self, on_ranks):
+    @pytest.mark.parametrize("stage", [2, 1])
+    def test_shards_are_masters_and_the_mean_is_taken_in_fp32(self, on_ranks, stage):
         def run():
             scale = Scale()
             scale.weight.data += 2**-12  # which fp16 cannot hold
-            zero = page.Zero2(scale, [], compute_dtype=torch.float16)
+            zero = page.Zero2(scale, [], compute_dtype=torch.float16, stage=stage)
             for gradients in [(2048.0, 1.0), (-1024.0, -1024.0), (0.5, 0.5)]:
                 scale(torch.tensor(gradients[dist.get_rank()])).backward()
                 zero.reduce_scatter()
@@ -167,6 +222,16 @@ class TestZero2Half(Stage):
 
         what = "the fp16 weight after three steps that take 1 from its master of 1 + 2**-12"
         assert_same_bits(on_ranks(2, run), [torch.full((4,), 2**-12).half()] * 2, what=what)
+
+    def test_frozen_weights_get_the_type_too_and_buffers_do_not(self, on_ranks):
+        def run():
+            stack = Stack(depth=1)
+            stack.gain.requires_grad_(False)
+            page.Zero2(stack, stack.blocks, compute_dtype=torch.bfloat16)
+            return stack.gain.dtype, stack.offset.dtype
+
+        what = "the types of a frozen weight and of a buffer"
+        assert on_ranks(2, run)[0] == (torch.bfloat16, torch.float32), what
 
     def test_only_the_shards_are_kept_in_fp32(self, on_ranks):
         for phases in on_ranks(2, measured_steps, 2, torch.bfloat16):
@@ -196,3 +261,26 @@ class TestZero2Clip(Stage):
             return shard.grad.item()
 
         assert on_ranks(2, run) == [gradient] * 2, "the shard's gradient after clipping to 1"
+
+
+class TestZero2Run(Stage):
+    @example(run=Run(2, world_size=1, width=1, has_units=False, max_norm=0.25))
+    @example(run=Run(2, world_size=2, unused="sometimes", micro_batches=2))
+    @example(run=Run(1, world_size=2, unused="sometimes", frozen="blocks.0"))
+    @example(run=Run(2, world_size=2, overflow=Overflow(1, (1,), inf), arguments="keywords"))
+    @example(run=Run(1, world_size=2, overflow=Overflow(2, (0, 1), nan), result="nested"))
+    @example(run=Run(2, world_size=4, width=3, tied="in a unit and outside", max_norm=0.25))
+    @example(run=Run(1, world_size=3, compute_dtype=torch.bfloat16, unused="always"))
+    @example(
+        run=Run(
+            2,
+            world_size=2,
+            reused=True,
+            recompute="inside each unit",
+            compute_dtype=torch.float16,
+            overflow=Overflow(2, (0,), inf),
+        )
+    )
+    @given_runs(6, run=runs(stages=[2, 1]))
+    def test_the_training_script_learns_what_one_process_would(self, on_ranks, run):
+        assert_trains_like_one_process(on_ranks, page, run)

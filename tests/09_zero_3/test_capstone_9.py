@@ -1,6 +1,7 @@
 """The stages of minitrain/simple/zero3.py."""
 
 from functools import partial
+from math import inf, nan
 
 import pytest
 import torch
@@ -15,11 +16,25 @@ from capstones import (
     assert_at_most,
     assert_own_work,
     assert_same_in_fp32,
+    given_runs,
     memory_by_phase,
     train,
     trained_alone,
 )
-from references import stock_checkpoint
+from hypothesis import example
+from sharded_runs import (
+    PLACES,
+    Overflow,
+    Run,
+    add_checkpoints,
+    assert_only_matrices_were_halved,
+    assert_trains_like_one_process,
+    halve_what_decays,
+    norm_over_ranks,
+    on_ranks_with_nan,
+    runs,
+    weights_of_each_kind,
+)
 from support import assert_same_bits
 from torch import nn
 
@@ -27,22 +42,13 @@ import minitrain as mt
 from minitrain.simple import zero3 as page
 
 SHARDS = MODEL_BYTES / 2  # on two ranks
-PLACES = ["inside each unit", "around each unit", "around all units"]
 LEARNED = "the weights after three steps, and those of one process with all the ranks' batches"
 STEPPED = "the weights after a step, and those of the plain model"
 
 
 def build(recompute=None, dtype=None, **shape):
     stack = Stack(**shape)
-    # Without stopping early, the second run goes through all of a unit's hooks.
-    checkpoint = partial(stock_checkpoint, early_stop=False)
-    if recompute == "inside each unit":
-        for block in stack.blocks:
-            block.forward = partial(checkpoint, block.forward)
-    elif recompute == "around each unit":
-        stack.call = checkpoint
-    elif recompute == "around all units":
-        stack.forward = partial(checkpoint, stack.forward)
+    add_checkpoints(stack, recompute)
     return stack, page.Zero3(stack, stack.blocks, compute_dtype=dtype)
 
 
@@ -52,12 +58,12 @@ def trained(micro_batches=1, **options):
     return dict(model.full_state_dict())
 
 
-def measured_steps(**options):
+def measured_steps(steps, **options):
     with memory_by_phase() as phases:
         stack, model = build(**DEEP, **options)
         optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
         phases.end("wrapping")
-        for step in range(1, STEPS + 1):
+        for step in range(1, steps + 1):
             loss = model(stack.batch(step))
             phases.end(f"forward {step}")
             loss.backward()
@@ -71,9 +77,9 @@ def measured_steps(**options):
     return phases
 
 
-def assert_saves_memory(on_ranks, **options):
+def assert_saves_memory(on_ranks, steps=1, **options):
     """A design may hold several copies of the unit at work, but far from all 24 units."""
-    for phases in on_ranks(2, partial(measured_steps, **options)):
+    for phases in on_ranks(2, partial(measured_steps, steps, **options)):
         for when, peak in list(phases.peak.items())[1:]:
             if when.startswith(("forward", "evaluation")):
                 allowed, why = SHARDS, "this rank's shards"
@@ -83,7 +89,7 @@ def assert_saves_memory(on_ranks, **options):
 
 
 class Stage:
-    def test_the_page_is_your_own_work(self, on_ranks):
+    def test_a_first_small_use_works_with_torch_alone(self, on_ranks):
         on_ranks(2, lambda: assert_own_work(page, lambda: page.Zero3(Scale(), [])))
 
     def test_a_rank_keeps_only_its_shards_after_wrapping(self, on_ranks):
@@ -116,6 +122,14 @@ class TestZero3Shards(Stage):
 
         assert on_ranks(2, run) == [[3] * 4] * 2, "a weight of ones, after tripling its shards"
 
+    def test_a_shards_dim_tells_whether_it_is_of_a_matrix(self, on_ranks):
+        def run():
+            model = page.Zero3(weights_of_each_kind(), [])
+            halve_what_decays(model.parameters())
+            return model.full_state_dict()
+
+        assert_only_matrices_were_halved(on_ranks(2, run)[0])
+
 
 class TestZero3Forward(Stage):
     @pytest.mark.parametrize("world_size", [2, 3])
@@ -142,6 +156,27 @@ class TestZero3Forward(Stage):
 
         assert on_ranks(2, run) == [[4, 8]] * 2, "the result before and after doubling the shards"
 
+    def test_a_unit_may_take_several_arguments_and_keywords(self, on_ranks):
+        @torch.no_grad()
+        def run(wrap):
+            torch.manual_seed(0)
+            layer = nn.Bilinear(2, 2, 1)
+            model, x = page.Zero3(layer, []) if wrap else layer, torch.randn(2)
+            return [model(x, 2 * x), model(x, input2=3 * x)]
+
+        what = "the results of a layer with two inputs, and the plain layer's"
+        assert_same_in_fp32(on_ranks(2, run, True)[0], run(False), what=what)
+
+    def test_the_model_itself_has_parameters_and_can_be_called(self, on_ranks):
+        @torch.no_grad()
+        def run():
+            scale = Scale()
+            page.Zero3(scale, [])
+            return bool(list(scale.parameters())), scale(torch.ones(4)).item()
+
+        what = "whether the wrapped model still has parameters, and the sum of its four weights"
+        assert on_ranks(2, run) == [(True, 4)] * 2, what
+
 
 class TestZero3Backward(Stage):
     def test_gradients_of_1_and_3_become_2(self, on_ranks):
@@ -153,10 +188,19 @@ class TestZero3Backward(Stage):
 
         assert on_ranks(2, run) == [[2] * 4] * 2, "the gradient that the optimizer stepped by"
 
-    @pytest.mark.parametrize(("world_size", "micro_batches"), [(2, 1), (2, 2), (3, 1), (1, 1)])
+    @pytest.mark.parametrize(("world_size", "micro_batches"), [(2, 1), (3, 2)])
     def test_ranks_learn_what_one_process_would(self, on_ranks, world_size, micro_batches):
         for state in on_ranks(world_size, trained, micro_batches):
             assert_same_in_fp32(state, trained_alone(world_size, micro_batches), what=LEARNED)
+
+    def test_padding_adds_nothing_to_the_gradient(self, on_ranks):
+        def run():
+            model = page.Zero3(Scale(), [])
+            model(torch.tensor(3.0)).backward()
+            return norm_over_ranks(model.parameters())
+
+        what = "the norm of four gradients of 3 on three ranks, if empty tensors hold NaN"
+        assert on_ranks_with_nan(on_ranks, 3, run) == [6] * 3, what
 
     def test_two_models_may_run_forward_twice_and_evaluate_before_any_backward(self, on_ranks):
         def run(wrap):
@@ -177,7 +221,7 @@ class TestZero3Backward(Stage):
 
 class TestZero3Memory(Stage):
     def test_only_a_few_units_are_ever_full_at_the_third_step_as_at_the_first(self, on_ranks):
-        assert_saves_memory(on_ranks)
+        assert_saves_memory(on_ranks, STEPS)
 
     def test_it_still_learns_what_one_process_would(self, on_ranks):
         assert_same_in_fp32(on_ranks(2, trained)[0], trained_alone(2), what=LEARNED)
@@ -227,6 +271,13 @@ class TestZero3Half(Stage):
         what = "the types of the results of a layer in bf16, and of an embedding in fp16"
         assert on_ranks(2, run)[0] == [torch.bfloat16, torch.float16], what
 
+    def test_a_buffer_keeps_its_type(self, on_ranks):
+        def run():
+            _, model = build(dtype=torch.bfloat16, depth=1)
+            return model.full_state_dict()["offset"].dtype
+
+        assert on_ranks(2, run)[0] == torch.float32, "the type of a buffer in the full state dict"
+
     def test_shards_are_masters_and_the_mean_is_taken_in_fp32(self, on_ranks):
         def run():
             scale = Scale()
@@ -264,3 +315,39 @@ class TestZero3Recompute(Stage):
     @pytest.mark.parametrize("where", PLACES)
     def test_it_still_saves_the_memory(self, on_ranks, where):
         assert_saves_memory(on_ranks, recompute=where)
+
+
+class TestZero3Run(Stage):
+    def test_frozen_units_are_freed_by_the_end_of_backward(self, on_ranks):
+        def run():
+            with memory_by_phase() as phases:
+                stack = Stack(depth=8, width=64).requires_grad_(False)
+                model = page.Zero3(stack, stack.blocks)
+                model(stack.batch(0).requires_grad_()).backward()
+                phases.end("backward")
+            return phases.left["backward"]
+
+        for alive in on_ranks(2, run):
+            why = "half of eight frozen blocks, and three blocks"
+            assert_at_most(alive, (4 + 3) * BLOCK_BYTES, "after backward", why)
+
+    @example(run=Run(3, world_size=1, width=1, arguments="several", result="a named tuple"))
+    @example(run=Run(3, world_size=2, unused="sometimes", micro_batches=2, tied="in one unit"))
+    @example(run=Run(3, world_size=2, overflow=Overflow(1, (1,), inf), result="nested"))
+    @example(run=Run(3, world_size=4, width=3, tied="in a unit and outside", max_norm=0.25))
+    @example(run=Run(3, world_size=1, frozen="blocks.0", reused=True, recompute="around each unit"))
+    @example(run=Run(3, world_size=1, arguments="nested", compute_dtype=torch.bfloat16))
+    @example(
+        run=Run(
+            3,
+            world_size=2,
+            frozen="blocks.1.linear.weight",
+            arguments="keywords",
+            recompute="inside each unit",
+            compute_dtype=torch.float16,
+            overflow=Overflow(2, (0, 1), nan),
+        )
+    )
+    @given_runs(4, run=runs(stages=[3]))
+    def test_the_training_script_learns_what_one_process_would(self, on_ranks, run):
+        assert_trains_like_one_process(on_ranks, page, run)
