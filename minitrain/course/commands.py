@@ -69,7 +69,8 @@ def grade(
     private: Path | None = None,
     **flags: Any,
 ) -> None:
-    wishes, settings = Wishes(chapters, tasks, release, private), Settings(**flags)
+    wishes = Wishes(chapters, tasks, release, private)
+    settings = Settings(sandbox=not no_sandbox, **flags)
     grading.grade(find_clone(), path, out, single, wishes, settings, results)
 
 

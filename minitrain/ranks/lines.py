@@ -46,6 +46,8 @@ class Line(NamedTuple):
 def _owner_of_frame(frame: FrameType) -> int:
     """A module that pytest hides from tracebacks, as `check` has its tests, is a library."""
     is_hidden = frame.f_globals.get("__tracebackhide__")
+    # Hypothesis wraps a test in code of its own, which claims to be in the test's file.
+    is_hidden = is_hidden or str(frame.f_globals.get("__name__")).startswith("hypothesis_temp")
     return LIBRARY if is_hidden else _owner_of(frame.f_code.co_filename)
 
 
