@@ -8,12 +8,16 @@ from functools import wraps
 from pathlib import Path
 
 import pytest
-from failures import case_of, message_of, pytest_assertrepr_compare  # noqa: F401
 from hypothesis import is_hypothesis_test, settings
 from per_rank import PerRank
 from seeded import one_thread_and_a_seed, seed_examples, use_profile  # noqa: F401
 
 from minitrain import RankError, simulate
+from minitrain.course.testbed.failures import (
+    case_of,
+    message_of,
+    pytest_assertrepr_compare,  # noqa: F401
+)
 
 pytest.register_assert_rewrite("support")
 

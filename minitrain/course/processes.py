@@ -1,4 +1,4 @@
-"""Running a command that may never end, and leaving nothing of it behind. This is no sandbox."""
+"""Running a command that may never end, and leaving nothing of it behind."""
 
 import os
 import signal
@@ -9,17 +9,20 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 import psutil
 
 from minitrain.course.pace import Pace
-from minitrain.forks.client import Process, fork_server, start_python
+from minitrain.course.sandbox import start_confined
+from minitrain.forks.client import Process, Streams, fork_server, start_python
 
 T = TypeVar("T")
 
 MEMORY_LIMIT = 4 * 10**9  # bytes, in any one process; a correct solution needs a tenth of that
+PROCESS_LIMIT = 100  # the ranks of a correct solution need a quarter of that
 MARK = "MINITRAIN_RUN"
 
 _interrupted = threading.Event()
@@ -32,13 +35,18 @@ def run_limited(
     environment: dict[str, str],
     seconds: float,
     pace: Pace,
+    streams: Streams | None = None,
+    confined: bool = False,
 ) -> str | None:
-    """Run Python code, and say which limit stopped it, if one did. Its output is thrown away."""
+    """Run Python code, and say which limit stopped it, if one did.
+
+    Without `streams`, its output is thrown away.
+    """
     mark = uuid.uuid4().hex
+    start = start_confined if confined else partial(start_python, own_session=True)
     with open(os.devnull, "r+b") as nowhere:
-        streams = (nowhere.fileno(),) * 3
-        environment = environment | {MARK: mark}
-        process = start_python(code, arguments, environment, streams, folder, own_session=True)
+        streams = streams or (nowhere.fileno(),) * 3
+        process = start(code, arguments, environment | {MARK: mark}, streams, folder)
     deadline = time.monotonic() + seconds
     try:
         while process.poll() is None:
@@ -47,8 +55,11 @@ def run_limited(
             pace.look()
             if time.monotonic() > deadline:
                 return "time"
-            if _largest_memory(process.pid) > MEMORY_LIMIT:
+            sizes = _memory_of_each(process.pid)
+            if max(sizes, default=0) > MEMORY_LIMIT:
                 return "memory"
+            if len(sizes) > PROCESS_LIMIT:
+                return "processes"
         pace.look()
         return None
     finally:
@@ -80,11 +91,15 @@ def in_parallel(work: Iterable[Callable[[], T]], jobs: int) -> Iterator[Iterator
                 signal.signal(number, signal.SIG_DFL)
 
 
-def _largest_memory(pid: int) -> int:
+def _memory_of_each(pid: int) -> list[int]:
+    """Measure a process and its descendants. Any of them may end meanwhile."""
+    sizes = []
     with suppress(psutil.Error):
         parent = psutil.Process(pid)
-        return max(each.memory_info().rss for each in [parent, *parent.children(recursive=True)])
-    return 0
+        for each in [parent, *parent.children(recursive=True)]:
+            with suppress(psutil.Error):
+                sizes.append(each.memory_info().rss)
+    return sizes
 
 
 def _kill_all(process: Process, mark: str) -> None:

@@ -1,6 +1,5 @@
 """Running one task's tests in a process of their own, and saying plainly how they went."""
 
-import json
 import math
 import os
 import re
@@ -12,17 +11,23 @@ from typing import Literal
 
 import psutil
 
+from minitrain.course import sandbox
 from minitrain.course.catalogue import Task
 from minitrain.course.cutting import BLANK_ERROR, MISSING_NAME
+from minitrain.course.insides import notes_on
 from minitrain.course.pace import Pace
-from minitrain.course.processes import MEMORY_LIMIT, run_limited
+from minitrain.course.processes import MEMORY_LIMIT, PROCESS_LIMIT, run_limited
+from minitrain.course.testbed import IMPORT_TESTBED
 from minitrain.course.tree import Tree, write_tree
+from minitrain.course.verdict import listening
 from minitrain.errors import UserError
 from minitrain.extras import require
 
 TRIES, DAY = 3, 86_400
-PYTEST = "import pytest; raise SystemExit(pytest.main())"
-FRAME = re.compile(r'File ".*[\\/](minitrain[\\/][\w\\/]+\.py)", line (\d+)')
+PYTEST = f"{IMPORT_TESTBED}from testbed import reporter; reporter.main()"
+LONGEST_SOURCE = 1 << 20  # characters
+FRAME = re.compile(r'File ".*[\\/](minitrain[\\/][\w\\/]+\.py)", line (\d{1,9})')
+TIMEOUT = re.compile(r"(?m)^Timeout \(")  # how faulthandler begins, when time is up
 GLOO_NOISE = re.compile(r"\[\S+\.cc:\d+\] |\. This is typically caused.*")
 MEANINGS = {
     "killed by signal 11": "That usually means a tensor was read after its memory had been freed.",
@@ -42,6 +47,7 @@ class Settings:
     seed: int = 0
     time_limit: float = 120  # seconds, for each task
     jobs: int = max(1, min(4, (psutil.cpu_count() or 1) // 2))
+    sandbox: bool = False  # whether they are confined
 
     def __post_init__(self) -> None:
         if not 0 <= self.seed < 2**31:
@@ -62,6 +68,7 @@ class Outcome:
     stages_passed: int = 0
     ran_out_of_time: bool = False
     last_test: str = ""  # as pytest names it
+    notes: tuple[str, ...] = ()  # sentences for the instructor alone
 
     @property
     def passed(self) -> bool:
@@ -71,7 +78,8 @@ class Outcome:
 def run_in_copy(tree: Tree, task: Task, settings: Settings) -> Outcome:
     with tempfile.TemporaryDirectory(prefix="minitrain-", ignore_cleanup_errors=True) as folder:
         write_tree(tree, Path(folder))
-        return run_task(Path(folder), task, settings)
+        outcome = run_task(Path(folder), task, settings)
+    return replace(outcome, notes=notes_on(tree, task.file) + outcome.notes)
 
 
 def run_task(root: Path, task: Task, settings: Settings) -> Outcome:
@@ -91,35 +99,44 @@ def run_task(root: Path, task: Task, settings: Settings) -> Outcome:
 
 def _run_once(root: Path, task: Task, settings: Settings, pace: Pace) -> Outcome:
     """A task passes only on word that all its tests did. An exit status of 0 proves nothing."""
-    with tempfile.TemporaryDirectory(prefix="minitrain-", ignore_cleanup_errors=True) as folder:
-        private = [task.private_tests] * (root / task.private_tests).is_file()
-        flags = [task.selection, *private, "-x", "--capture=no", "--tb=no"]
-        flags += ["-p", "verdict", "-p", "no:cacheprovider", "-p", "no:faulthandler"]
-        environment = _environment(root, folder, settings) | {"MINITRAIN_TASK_FILE": task.file}
-        # The process stops itself on time, to say where it was. Ours is the second line of defence.
-        limit = run_limited(PYTEST, flags, root, environment, settings.time_limit + 5, pace)
-        stack, verdict = (_read(Path(folder, name)) for name in ("stack.txt", "verdict.json"))
+    private = [task.private_tests] * (root / task.private_tests).is_file()
+    flags = [task.selection, *private, "-x", "--capture=no", "--tb=no"]
+    flags += ["-p", "no:cacheprovider", "-p", "no:faulthandler"]
+    # The process stops itself on time, to say where it was. Ours is the second line of defence.
+    seconds = settings.time_limit + 5
+    with (
+        tempfile.TemporaryDirectory(prefix="minitrain-", ignore_cleanup_errors=True) as scratch,
+        listening() as (streams, verdict),
+    ):
+        environment = _environment(str(root), scratch, task, settings)
+        limit = run_limited(
+            PYTEST, flags, root, environment, seconds, pace, streams, settings.sandbox
+        )
+    if settings.sandbox and not verdict.has_started:  # none of the student's code has run
+        raise sandbox.unavailable(verdict.stack)
 
-    outcome, begun = _stopped(root, task, settings, limit, stack), []
-    with suppress(ValueError, KeyError, TypeError):
-        record = json.loads(verdict)
-        begun = list(map(str, record.get("begun", [])))  # workspaces of format 1 do not say
-        if record["failure"]:
-            outcome = _explain(root, task, **record["failure"])
-        elif record["passed"] == record["tests"] > 0:
-            return Outcome("passed")
-    # The tests end at the first failure. So if a stage has begun, the one before it has passed.
-    names = {test.partition("[")[0].rpartition("::")[2] for test in begun}
+    notes = (f"{task.file} wrote into the tests' report.",) * verdict.has_forgeries
+    if verdict.all_passed:
+        return Outcome("passed", notes=notes)
+    if verdict.failure:
+        outcome, last_test = _explain(root, task, *verdict.failure), verdict.failure.test
+    else:
+        outcome = _stopped(root, task, settings, limit, verdict.stack)
+        last_test = "".join(verdict.reached[-1:])
+    # A stage has passed once the next one is reached.
+    names = {test.partition("[")[0].rpartition("::")[2] for test in verdict.reached}
     passed = sum(stage.first_test in names for stage in task.stages[1:])
     status = "unfinished" if passed and outcome.status == "not started" else outcome.status
-    return replace(outcome, status=status, stages_passed=passed, last_test="".join(begun[-1:]))
+    return replace(outcome, status=status, stages_passed=passed, last_test=last_test, notes=notes)
 
 
 def _stopped(root: Path, task: Task, settings: Settings, limit: str | None, stack: str) -> Outcome:
-    late = limit != "memory" and (limit == "time" or stack.startswith("Timeout"))
+    late = False
     if limit == "memory":
         cause = f"It took more than {MEMORY_LIMIT / 1e9:g} GB of memory."
-    elif late:
+    elif limit == "processes":
+        cause = f"It started more than {PROCESS_LIMIT} processes."
+    elif late := limit == "time" or TIMEOUT.search(stack) is not None:
         cause = f"It ran for more than {settings.time_limit:g} s: an endless loop, or a deadlock?"
     else:
         cause = "The process ended before the tests did: a crash, or a call of exit?"
@@ -128,14 +145,17 @@ def _stopped(root: Path, task: Task, settings: Settings, limit: str | None, stac
     return Outcome("stopped", detail, ran_out_of_time=late)
 
 
-def _environment(root: Path, scratch: str, settings: Settings) -> dict[str, str]:
+def _environment(root: str, scratch: str, task: Task, settings: Settings) -> dict[str, str]:
     inherited = {k: v for k, v in os.environ.items() if not k.startswith(("PYTEST", "HYPOTHESIS"))}
+    if settings.sandbox:
+        root, scratch = sandbox.TREE, sandbox.SCRATCH
+        inherited = sandbox.variables() | {"HOME": scratch}
     return inherited | {
-        "MINITRAIN_VERDICT": scratch,
+        "MINITRAIN_TASK_FILE": task.file,
         "MINITRAIN_SEED": str(settings.seed),
         "MINITRAIN_SECONDS": str(settings.time_limit),
         "MINITRAIN_PATIENCE": str(settings.time_limit / 4),  # for one message between ranks
-        "PYTHONPATH": os.pathsep.join([str(root), str(root / "tests")]),
+        "PYTHONPATH": os.pathsep.join([root, os.path.join(root, "tests")]),
         "PYTHONDONTWRITEBYTECODE": "1",
         "PYTHONHASHSEED": "0",
         "PYTHONBREAKPOINT": "0",
@@ -156,8 +176,8 @@ def _explain(root: Path, task: Task, test: str, case: str, message: str, trace: 
         return Outcome("not started", f"{task.file} has no {missing[1]} yet.")
 
     message, *places = re.split(r"\n(?:It was|The ranks were) here:", message)
-    if message.startswith("RankError") and "\n" in message:  # a whole traceback, from one rank
-        message = f"on rank {message.split()[2]}, {last_error(message)}"
+    if rank := re.match(r"RankError: \w+ (\d+) .*\n", message):  # a whole traceback, from one rank
+        message = f"on rank {rank[1]}, {last_error(message)}"
     if places:  # after a crash or a timeout. The last line is advice for a notebook.
         where = ["Where:", *places[0].strip("\n").splitlines()[:-1]]
     late = any(sign in message for sign in WAITS)
@@ -191,4 +211,9 @@ def _whereabouts(root: Path, task: Task, frames: list[tuple[str, str]]) -> list[
 
 
 def _read(path: Path) -> str:
-    return path.read_text(encoding="utf-8", errors="replace") if path.is_file() else ""
+    """The name comes from a trace, which the tested code may have made up."""
+    with suppress(OSError):
+        if path.is_file() and not path.is_symlink():
+            with path.open(encoding="utf-8", errors="replace") as file:
+                return file.read(LONGEST_SOURCE)
+    return ""

@@ -29,11 +29,23 @@ def fork_server() -> Iterator[None]:
     if sys.platform != "linux" or server.ADDRESS in os.environ:
         yield
         return
-    with server.listen() as listener:
+    with running_server([sys.executable], dict(os.environ)) as address:
+        os.environ[server.ADDRESS] = address
+        try:
+            yield
+        finally:
+            os.environ.pop(server.ADDRESS, None)
+
+
+@contextmanager
+def running_server(python: Sequence[str], environment: dict[str, str]) -> Iterator[str]:
+    """Start a server with the command `python`, and yield its address."""
+    listener, address = server.listen()
+    with listener:
         process = subprocess.Popen(
             # By its path, so that it has no minitrain: a fork may be given a student's.
-            [sys.executable, "-P", server.__file__, str(listener.fileno())],
-            env=os.environ | server.FIXED,
+            [*python, "-P", server.__file__, str(listener.fileno())],
+            env=environment | server.FIXED,
             pass_fds=[listener.fileno()],
             stdin=subprocess.PIPE,  # it ends when this closes, however we end
             stdout=subprocess.DEVNULL,
@@ -41,20 +53,19 @@ def fork_server() -> Iterator[None]:
         )
     with process:
         try:
-            yield
+            yield address
         finally:
-            os.environ.pop(server.ADDRESS, None)
             process.kill()
 
 
 class Fork:
     """A process that the server has started, with the methods of a `Popen` that we use."""
 
-    def __init__(self, request: server.Request, streams: Streams) -> None:
+    def __init__(self, address: str, request: server.Request, streams: Streams) -> None:
         self.returncode: int | None = None
         self._line = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         try:
-            self._line.connect("\0" + os.environ[server.ADDRESS])
+            self._line.connect("\0" + address)
             files = [own if given is None else given for own, given in enumerate(streams)]
             socket.send_fds(self._line, [json.dumps(request).encode()], files)
             self.pid = int(self._line.recv(32))
@@ -102,7 +113,7 @@ def start_python(
             code, list(arguments), environment, os.path.abspath(folder or "."), own_session
         )
         with suppress(OSError, ValueError):  # the server has gone
-            return Fork(request, streams)
+            return Fork(os.environ[server.ADDRESS], request, streams)
     stdin, stdout, stderr = streams
     return subprocess.Popen(
         [sys.executable, "-P", "-c", code, *arguments],

@@ -44,16 +44,16 @@ class Request(NamedTuple):
     environment: dict[str, str]
     folder: str
     own_session: bool
+    prelude: str = ""  # code that runs first, so that what it does holds for the ranks too
 
 
-def listen() -> socket.socket:
-    """Open a socket for a server, and name it in this process's environment."""
-    name = f"minitrain-{uuid.uuid4().hex}"
+def listen() -> tuple[socket.socket, str]:
+    """Open a socket for a server, and return it with its address."""
+    address = f"minitrain-{uuid.uuid4().hex}"
     listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-    listener.bind("\0" + name)  # the zero makes it a name without a file, so nothing is left over
+    listener.bind("\0" + address)  # the zero makes it a name without a file: nothing is left over
     listener.listen()
-    os.environ[ADDRESS] = name
-    return listener
+    return listener, address
 
 
 def serve(listener: socket.socket, lifeline: int) -> None:
@@ -146,6 +146,8 @@ def _run(request: Request, streams: list[int]) -> None:
     os.environ.update(request.environment)
     if request.own_session:
         os.setsid()
+    exec(request.prelude, {})
+    if request.own_session:
         _start_own_server()
 
     sys.argv = ["-c", *request.arguments]
@@ -161,7 +163,8 @@ def _run(request: Request, streams: list[int]) -> None:
 def _start_own_server() -> None:
     """The ranks that this process starts are then its descendants, and share its limits and end."""
     lifeline, _ = os.pipe()  # it never closes: the keeper ends this server
-    with listen() as listener:
+    listener, os.environ[ADDRESS] = listen()
+    with listener:
         _fork(lambda: serve(listener, lifeline))
 
 
