@@ -8,7 +8,6 @@ import json
 import os
 import shutil
 import signal
-import site
 import socket
 import subprocess
 import sys
@@ -267,7 +266,7 @@ def test_other_systems_are_told_of_the_flag(monkeypatch):
 def test_a_minitrain_among_the_libraries_and_a_clone_around_them_are_hidden(tmp_path):
     venv.create(clone := tmp_path / "clone", symlinks=True)
     [packages] = clone.glob("lib/*/site-packages")
-    (packages / "ours.pth").write_text("\n".join(site.getsitepackages()))
+    (packages / "ours.pth").write_text(str(Path(pytest.__file__).parents[1]))
     (packages / "minitrain").mkdir()
     files = [packages / "other.py", packages / "minitrain/answer.py", clone / "tasks.toml"]
     for file in files:
