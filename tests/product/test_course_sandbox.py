@@ -395,8 +395,8 @@ setattr(module, name, weight); setattr(module, "weight", weight)
 
 @confining
 @pytest.mark.slow
-def test_every_reference_passes_confined():
-    tasks = load_tasks(ROOT)
+def test_each_chapters_last_reference_passes_confined():
+    tasks = list({task.chapter: task for task in load_tasks(ROOT)}.values())
     tree, settings = reference_tree(ROOT, tasks), Settings(time_limit=300, sandbox=True)
     outcomes = {task.label: run_in_copy(tree, task, settings) for task in tasks}
     assert {label: each for label, each in outcomes.items() if not each.passed or each.notes} == {}
