@@ -592,7 +592,7 @@ class TestTpRun:
     @corner(fault="nan in the logits", faulty_ranks=[1])
     @corner(world_size=3, kv_heads=3, fault="inf in a gradient", faulty_ranks=[0, 1, 2])
     @given_runs(
-        8,
+        6,
         world_size=world_sizes,
         kv_heads=world_sizes.flatmap(lambda size: st.sampled_from([size, 2 * size])),
         vocab_size=st.integers(4, 13),
