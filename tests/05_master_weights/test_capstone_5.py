@@ -245,7 +245,7 @@ class TestMastersRun(Stage):
         tied=st.booleans(),
         frozen=st.sampled_from(["nothing", "embedding", "norm", "block.linear.bias"]),
         micro_batches=st.integers(1, 3),
-        init_scale=st.sampled_from([2.0**8, 2.0**16]),  # the larger one overflows fp16
+        init_scale=st.sampled_from([2.0**8, 2.0**18]),  # the larger one overflows fp16
     )
     def test_it_trains_as_fp32_weights_do_that_are_rounded_at_each_use(self, on_ranks, **drawn):
         run = SimpleNamespace(**drawn)
