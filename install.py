@@ -51,7 +51,7 @@ def install(venv, extras, cpu):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("extras", nargs="*", help="such as test, lab or hub: see docs/install.md")
+    parser.add_argument("extras", nargs="*", help="such as test, course, lab or hub")
     parser.add_argument("--cpu", action="store_true", help="take torch's build for the CPU")
     parser.add_argument("--venv", type=Path, default=ROOT / ".venv", help="another folder")
     flags = parser.parse_args()

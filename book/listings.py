@@ -10,7 +10,7 @@ import nbformat
 from hours import hours
 from pythons import run_python  # the tests' way, which imports torch once for all the scripts
 
-from minitrain.course.catalogue import load_tasks
+from minitrain.course.catalogue import load_tasks, named
 from minitrain.course.cutting import find_definition, first_line
 from notebooks import printed_by
 
@@ -58,14 +58,14 @@ def tasks(chapter: str) -> None:
         f"**Write it yourself.** `minitrain course new ../work-{number} --chapters {number}`\n"
         "makes a [workspace](../../docs/tasks.md) with these parts blank, and tests and hints:\n"
     )
-    for task in own:
-        if not task.is_capstone:
-            cog.outl(f"- {task.number} {task.title}")
     if stages := [task for task in own if task.is_capstone]:
         cog.outl(
             f"- {stages[0].number} to {stages[-1].number} The capstone: "
             f"`{Path(stages[0].file).name}` from an empty file, in {len(stages)} stages"
         )
+    for task in own:
+        if not task.is_capstone:
+            cog.outl(f"- {task.number} {task.title}")
 
 
 def points() -> None:
@@ -73,22 +73,20 @@ def points() -> None:
     cog.outl("| chapter | tasks, with their points and hours | planted bugs |\n|---|---|---|")
     for chapter, group in itertools.groupby(load_tasks(ROOT), lambda task: task.chapter):
         own = list(group)
-        names = ", ".join(f"`{task.name}` {task.points:g} ({hours(task):g} h)" for task in own)
+        names = ", ".join(
+            f"{task.number} `{task.name}` {task.points:g} ({hours(task):g} h)" for task in own
+        )
         cog.outl(f"| {chapter} | {names} | {sum(len(task.bugs) for task in own)} |")
 
 
 def plan(*weeks: str) -> None:
-    """Paste a course's table. A week is its chapters and subject, as in "3,4 half precision"."""
-    cog.outl("| week | subject | chapters | blanks | capstone |\n|---|---|---|---|---|")
+    """Paste a course's table. A week is its tasks and subject, as in "3,4.1 half precision"."""
+    cog.outl("| week | subject | `--tasks` | points | hours |\n|---|---|---|---|---|")
     for week, line in enumerate(weeks, start=1):
-        chapters, subject = line.split(" ", 1)
-        own = [task for task in load_tasks(ROOT) if str(task.chapter) in chapters.split(",")]
-        kinds = [[task for task in own if task.is_capstone == kind] for kind in (False, True)]
-        loads = [
-            f"{sum(t.points for t in kind):g} points, {sum(map(hours, kind)):.0f} h" * bool(kind)
-            for kind in kinds
-        ]
-        cog.outl(f"| {week} | {subject} | {chapters} | {' | '.join(loads)} |")
+        words, subject = line.split(" ", 1)
+        own = named(load_tasks(ROOT), words)
+        points, time = sum(task.points for task in own), sum(map(hours, own))
+        cog.outl(f"| {week} | {subject} | `{words}` | {points:g} | {time:.0f} |")
 
 
 def _definition(source: str, dotted_name: str) -> str:

@@ -99,7 +99,5 @@ class Attempt:
         claim = item.originalname.removeprefix("test_").replace("_", " ") if item else ""
         claim = re.sub(r"(rank \d)s\b", r"\1's", claim)
         inner = getattr(error, "original", None) or error
-        if claim.endswith("your own work") and not isinstance(inner, AssertionError):
-            claim = "a first, small use of your page"  # it failed before any borrowing was seen
         words = message_of(inner), self.prints.getvalue(), self.trace
         self.listener.fails(error, claim, case_of(item, error), *words)

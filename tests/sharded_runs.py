@@ -248,8 +248,7 @@ def optimizer_for(parameters):
 
 
 def norm_over_ranks(shards):
-    gradients = [shard.grad for shard in shards if shard.grad is not None]
-    squares = sum((gradient.square().sum() for gradient in gradients), torch.zeros(()))
+    squares = sum((x.grad.square().sum() for x in shards if x.grad is not None), torch.zeros(()))
     dist.all_reduce(squares)
     return squares.sqrt().item()
 

@@ -34,7 +34,7 @@ class Assignment:
 
     @cached_property
     def reference(self) -> Tree:
-        return reference_tree(self.release.root, self.tasks) | self.private_tests
+        return reference_tree(self.release.root, self.tasks)
 
     @cached_property
     def handed_out(self) -> Tree:

@@ -2,23 +2,25 @@
 
 import ast
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
 from pathlib import Path
 
+from minitrain.course import sandbox
 from minitrain.course.assignments import Assignment, Wishes, assign
 from minitrain.course.catalogue import Task, numbers_of
 from minitrain.course.copies import ALIKE, Phrases, likeness, phrases_of
 from minitrain.course.cutting import find_definition
 from minitrain.course.marks import Marks, Spreadsheet, one_line, write_results
-from minitrain.course.private import hide_private_failure, require_the_reference_to_pass
+from minitrain.course.private import require_the_reference_to_pass, run_privately
 from minitrain.course.processes import in_parallel
 from minitrain.course.releases import History, blob_id
 from minitrain.course.roster import list_submissions
 from minitrain.course.runner import Outcome, Settings, run_in_copy
 from minitrain.course.submissions import Submission, Upload, choose_files, read_upload, same_code
+from minitrain.course.tree import with_blanks
 from minitrain.errors import UserError
 from minitrain.files import is_vacant
 from minitrain.terminal import say
@@ -36,18 +38,21 @@ class Student:
     submission: Submission
 
     @cached_property
-    def phrases(self) -> dict[str, Phrases]:
-        """What the student has added to each file."""
-        files, handed_out = self.submission.files, self.assignment.handed_out
-        return {file: phrases_of(files[file]) - phrases_of(handed_out[file]) for file in files}
+    def given(self) -> dict[str, Phrases]:
+        """What each file had when it was handed out."""
+        tasks = [task for task in self.assignment.tasks if not self.was_not_set(task)]
+        handed_out = with_blanks(self.assignment.reference, tasks)
+        return {file: phrases_of(handed_out[file]) for file in self.submission.files}
 
     @cached_property
-    def like_the_reference(self) -> dict[str, float]:
-        reference, handed_out = self.assignment.reference, self.assignment.handed_out
-        return {
-            file: likeness(own, phrases_of(reference[file]) - phrases_of(handed_out[file]))
-            for file, own in self.phrases.items()
-        }
+    def phrases(self) -> dict[str, Phrases]:
+        """What the student has added to it."""
+        files = self.submission.files
+        return {file: phrases_of(files[file]) - self.given[file] for file in files}
+
+    def like_the_reference(self, file: str) -> float:
+        answers = phrases_of(self.assignment.reference[file]) - self.given[file]
+        return likeness(self.phrases[file], answers)
 
     def was_not_set(self, task: Task) -> bool:
         workspaces = self.upload.workspaces.values()
@@ -73,6 +78,8 @@ def grade(
             raise UserError(f"--results is for one submission, and {path} has several: omit it")
         usual, students = _read_class(history, roster, wishes, must_be_one=single is None)
         assignments = list(dict.fromkeys([usual, *(student.assignment for student in students)]))
+        if settings.sandbox:
+            sandbox.require()
         if not results_file:  # an autograder has no time to spare, and `package` has seen to it
             for each in assignments:
                 _prove(each, settings, is_present=each.release is history.present)
@@ -121,7 +128,7 @@ def _read_class(
             continue
         upload = read_upload(roster[name], assignment.tasks)
         upload.damaged[:] = manifests[name].damaged
-        knows: Callable[[str, bytes], bool] = partial(is_ours, assignment)
+        knows = partial(is_ours, assignment)
         submission = choose_files(upload, assignment.tasks, assignment.handed_out, knows)
         students.append(Student(name, assignment, upload, submission))
     return usual, students
@@ -142,13 +149,13 @@ def _prove(assignment: Assignment, settings: Settings, is_present: bool) -> None
         work = [partial(run_in_copy, tree, task, settings) for task in tasks]
         with in_parallel(work, settings.jobs) as outcomes:
             for task, outcome in zip(tasks, outcomes, strict=True):
-                if not (outcome.passed or outcome.last_test.startswith(task.private_tests)):
+                if not outcome.passed:
                     raise UserError(
                         f"the reference of {assignment.release.name} fails {task.label} here "
                         f"({'; '.join(outcome.detail.splitlines())}): install the versions in its "
                         "constraints.txt"
                     )
-    require_the_reference_to_pass(tree, tasks, settings)
+    require_the_reference_to_pass(tree | assignment.private_tests, tasks, settings)
 
 
 def _name_what_is_passed_over(path: Path, roster: dict[str, list[Path]]) -> None:
@@ -164,7 +171,11 @@ def _outcome(student: Student, task: Task, settings: Settings) -> Outcome:
         return Outcome("missing", student.submission.problems[task.file])
     if student.was_not_set(task) and _came_solved(task, files[task.file], reference[task.file]):
         return Outcome("missing", "Its workspace did not set this task, so it came solved.")
-    return run_in_copy(reference | {task.file: files[task.file]}, task, settings)
+    tree = reference | {task.file: files[task.file]}
+    outcome = run_in_copy(tree, task, settings)
+    if outcome.passed and task.private_tests in student.assignment.private_tests:
+        return run_privately(tree, student.assignment.private_tests, task, settings)
+    return outcome
 
 
 def _came_solved(task: Task, content: bytes, reference: bytes) -> bool:
@@ -192,11 +203,8 @@ def _collect(
     marks = [(task, NOT_REACHED) for task in tasks]
     for index, task in enumerate(tasks):
         write_results(file, marks, shown, private)  # in case time or memory runs out
-        outcome, notes = hide_private_failure(task, next(outcomes))
-        marks[index] = task, outcome
-        private += [
-            note for note in [*notes, *getattr(outcome, "notes", ())] if note not in private
-        ]
+        marks[index] = task, (outcome := next(outcomes))
+        private += [note for note in outcome.notes if note not in private]
     write_results(file, marks, shown, private)
     return marks
 
@@ -224,7 +232,7 @@ def _copies(student: Student, everybody: Sequence[Student]) -> Iterator[str]:
     for file, content in student.submission.files.items():
         if same_code(content, student.assignment.reference[file]):
             yield f"The same as the reference: {file}."
-        elif (share := student.like_the_reference[file]) >= ALIKE:
+        elif (share := student.like_the_reference(file)) >= ALIKE:
             yield f"Like the reference, names and comments aside: {file} ({share:.0%})."
         else:  # copies of the reference are like each other too, and that says nothing more
             others = (each for each in everybody if each is not student and file in each.phrases)

@@ -1,7 +1,6 @@
 """An instructor's own tests, which run after a task's public ones and which no student sees."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -24,7 +23,7 @@ def read_private_tests(folder: Path | None, every_task: Sequence[Task]) -> Tree:
     if strangers or not files:
         raise UserError(
             f"--private {folder} has {', '.join(strangers) or 'no tests'}: give a folder whose "
-            "files are named after tasks, as in test_unscale.py"
+            "files are named after tasks, as in test_to_bits.py"
         )
     return {places[file.name]: file.read_bytes() for file in files}
 
@@ -42,9 +41,15 @@ def require_the_reference_to_pass(tree: Tree, tasks: Sequence[Task], settings: S
                 raise UserError(f"the reference fails the private tests of {task.label}: {why}")
 
 
-def hide_private_failure(task: Task, outcome: Outcome) -> tuple[Outcome, list[str]]:
-    """Return what the student may see of an outcome, and a note for the instructor."""
-    if not outcome.last_test.startswith(task.private_tests):
-        return outcome, []
+def run_privately(tree: Tree, private_tests: Tree, task: Task, settings: Settings) -> Outcome:
+    """Test a solution that has passed the public tests again, with its private ones.
+
+    It could read those, and quote them in an error. So the student sees no word from this run.
+    """
+    own = {task.private_tests: private_tests[task.private_tests]}
+    outcome = run_in_copy(tree | own, task, settings)
+    if outcome.passed:
+        return outcome
     note = f"{task.number} failed a private test. {'; '.join(outcome.detail.splitlines())}"
-    return replace(outcome, detail=HIDDEN), [note]
+    all_but_the_last = len(task.stages[:-1])
+    return Outcome("failed", HIDDEN, all_but_the_last, notes=(*outcome.notes, note))

@@ -67,7 +67,6 @@ class Outcome:
     detail: str = ""
     stages_passed: int = 0
     ran_out_of_time: bool = False
-    last_test: str = ""  # as pytest names it
     notes: tuple[str, ...] = ()  # sentences for the instructor alone
 
     @property
@@ -119,15 +118,14 @@ def _run_once(root: Path, task: Task, settings: Settings, pace: Pace) -> Outcome
     if verdict.all_passed:
         return Outcome("passed", notes=notes)
     if verdict.failure:
-        outcome, last_test = _explain(root, task, *verdict.failure), verdict.failure.test
+        outcome = _explain(root, task, *verdict.failure)
     else:
         outcome = _stopped(root, task, settings, limit, verdict.stack)
-        last_test = "".join(verdict.reached[-1:])
     # A stage has passed once the next one is reached.
     names = {test.partition("[")[0].rpartition("::")[2] for test in verdict.reached}
     passed = sum(stage.first_test in names for stage in task.stages[1:])
     status = "unfinished" if passed and outcome.status == "not started" else outcome.status
-    return replace(outcome, status=status, stages_passed=passed, last_test=last_test, notes=notes)
+    return replace(outcome, status=status, stages_passed=passed, notes=notes)
 
 
 def _stopped(root: Path, task: Task, settings: Settings, limit: str | None, stack: str) -> Outcome:

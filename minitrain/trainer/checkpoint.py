@@ -1,6 +1,6 @@
 """Checkpoints: a run's whole state, in a form that does not depend on the ranks that wrote it.
 
-docs/run-folder.md describes the format.
+The book's docs/run-folder.md describes the format.
 """
 
 import hashlib

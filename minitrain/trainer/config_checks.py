@@ -80,7 +80,7 @@ def check_batch_splits(config: TrainConfig, nproc: int) -> None:
 
 
 def check_methods(config: TrainConfig, zero: int) -> None:
-    """docs/memory.md has these refusals as a table."""
+    """The book's docs/memory.md has these refusals as a table."""
     is_8_bit = config.optimizer == "adamw8bit"
     refusals = {
         "--quantize leaves nothing to train in the matrices: add --lora 8": config.quantize

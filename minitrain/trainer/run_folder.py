@@ -1,4 +1,4 @@
-"""The folder that a run leaves behind. docs/run-folder.md describes its files."""
+"""The folder that a run leaves behind. The book's docs/run-folder.md describes its files."""
 
 import itertools
 import json

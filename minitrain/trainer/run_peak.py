@@ -10,7 +10,8 @@ from minitrain.trainer.machine import local_ranks, torchrun_ranks
 from minitrain.trainer.tensor_peak import TensorPeak
 
 MB = 10**6
-# What a process takes beyond its tensors and its start. benchmarks/max_memory.py checks the sum.
+# What a process takes beyond its tensors and its start.
+# The book's benchmarks/max_memory.py checks the sum.
 TRAINING = 150 * MB  # the parts of torch that training loads, and the pages of its kernels
 PER_THREAD = 16 * MB  # the kernels' scratch space
 PER_BLOCK = MB // 4  # modules, hooks and autograd's graph

@@ -222,7 +222,7 @@ class Plain(Side):
         return self.losses(batch)
 
     def backward(self, index, sync, only):
-        """Add up in fp32, in the order that docs/training.md gives under "Same bits"."""
+        """Add up in fp32, in the order that the manual gives under "Same bits"."""
         for rank, loss in enumerate(self.graphs.pop(index)):
             with arithmetic_for(self.model):
                 self.scaled(loss).backward(inputs=self.inputs(only))

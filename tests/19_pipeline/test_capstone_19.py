@@ -198,7 +198,7 @@ def assert_like_one_process(results):
             assert_close(loss, whole_loss, rtol=1e-6, what=what)  # they are summed in another order
 
 
-class TestPipeLoop:
+class TestPipeRun:
     @pytest.mark.parametrize("name", ["naive", "gpipe", "one_f_one_b"])
     @pytest.mark.parametrize(("stages", "count"), [(1, 2), (2, 6), (3, 2), (3, 5)])
     def test_gradients_have_the_bits_of_one_process(self, on_ranks, name, stages, count):
@@ -534,7 +534,7 @@ def corner(**changes):
     return example(**PLAIN_RUN | changes)
 
 
-class TestPipeRun:
+class TestPipeTraining:
     @corner(tied=False)
     @corner(schedule="F0 B0 F1 B1", runs_per_step=2)
     @corner(schedule="F0 B0 / F0 B0 / F0 B0 / F0 B0", blocks=1, with_squared_norm=True)

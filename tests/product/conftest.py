@@ -1,9 +1,12 @@
 from dataclasses import dataclass
+from functools import cache
 
 import pytest
 
 from minitrain import commands
 from minitrain.cli import main
+from minitrain.course import sandbox
+from minitrain.errors import UserError
 
 TEXT = "".join(
     f"{n} bottles of beer on the wall, {n} bottles of beer.\n" for n in range(99, 60, -1)
@@ -33,6 +36,16 @@ def tiny():
     )
 
 
+@cache
+def grading_flags():
+    """The tests' submissions are our own, so they can be graded where there is no sandbox too."""
+    try:
+        sandbox.require()
+    except UserError:
+        return ["--no-sandbox"]
+    return []
+
+
 @pytest.fixture
 def minitrain(capfd, monkeypatch):
     """Run a command line in this process. Arguments after the first are not split.
@@ -41,6 +54,8 @@ def minitrain(capfd, monkeypatch):
     """
 
     def run(line, *arguments, show_results=False):
+        if line.startswith("course grade"):
+            arguments = [*arguments, *grading_flags()]
         with monkeypatch.context() as patch:
             if not show_results:
                 patch.setattr(commands, "show_results", lambda run: None)

@@ -1,6 +1,5 @@
 """`course grade` and `package`, on submissions as students really hand them in."""
 
-import csv
 import json
 import os
 import shutil
@@ -14,7 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 from support import ROOT
-from uploads import BLANK, SOLVED, posix_only, workspace_for, write, zipped
+from uploads import BLANK, FILE, SOLVED, marks, posix_only, workspace_for, write, zipped
 
 FORMULAS, LEDGER, METER = (f"minitrain/measure/{n}.py" for n in ("formulas", "ledger", "memory"))
 
@@ -23,41 +22,40 @@ def reference(file, appended=""):
     return {file: (ROOT / file).read_bytes() + appended.encode()}
 
 
-def marks(path="grades/grades.csv"):
-    with open(path, encoding="utf-8-sig", newline="") as file:
-        return {row["name"]: row for row in csv.DictReader(file)}
-
-
 def outputs(path):
     return [test["output"] for test in json.loads(Path(path).read_text())["tests"]]
 
 
-def test_a_capstone_counts_only_if_a_workspace_sets_it_or_someone_hands_it_in(minitrain):
-    write("old", {"course.json": json.dumps({"tasks": [{"name": "scale"}]}).encode()})
-    write("new", {"course.json": json.dumps({"tasks": [{"name": "scaler_scale"}]}).encode()})
-    write("loose", {"mixed_precision.py": b"def broken(:"})
-    for name, most in {"old": "10", "new": "11", "loose": "14"}.items():
-        minitrain(f"course grade {name} --single --chapters 4 --out {name}-marks")
-        assert marks(f"{name}-marks/grades.csv")[name]["max_score"] == most
-    assert "mixed_precision" not in marks("old-marks/grades.csv")["old"]["notes"]
+def test_only_the_tasks_that_were_set_count(minitrain):
+    minitrain("course new ada --tasks to_bits 4.1")
+    write("ada", reference(FILE) | reference("minitrain/simple/mixed_precision.py"))
+    minitrain("course grade ada")
+    assert Path("grades/grades.csv").read_text(encoding="utf-8-sig").splitlines()[0] == (
+        '"name","score","max_score","3.2 to_bits","4.1 scaler_scale","notes"'
+    )
+    assert (marks()["ada"]["score"], marks()["ada"]["max_score"]) == ("4", "4")
+
+    minitrain("course grade ada --tasks 3.1-3.2 --out other")  # the two share a file
+    assert marks("other/grades.csv")["ada"]["score"] == "3"
+    assert "so it came solved" in outputs("other/results.json")[0]
 
 
 @pytest.mark.parametrize(
     "files",
     [
-        {"a_1_101_loss_scaler.py": SOLVED, "b_2_102_loss_scaler.py": BLANK},
-        workspace_for("skip", "ada", SOLVED) | workspace_for("skip", "bo", BLANK),
+        {"a_1_101_formats.py": SOLVED, "b_2_102_formats.py": BLANK},
+        workspace_for("to_bits", "ada", SOLVED) | workspace_for("to_bits", "bo", BLANK),
     ],
     ids=["from a course site", "workspaces"],
 )
 def test_a_whole_class_in_one_zip_is_not_taken_for_one_student(minitrain, files):
     write(".", {"class.zip": zipped(files)})
-    outcome = minitrain("course grade class.zip --chapters 4")
+    outcome = minitrain("course grade class.zip --chapters 3")
     assert (outcome.status, "unzip" in outcome.err, Path("grades").exists()) == (2, True, False)
 
 
 def test_a_stray_file_makes_a_class_one_submission_unless_it_is_said_to_be_a_batch(minitrain):
-    write("in", {"ada/essay.pdf": b"", "bo/essay.pdf": b"", "loss_scaler.py": b""})
+    write("in", {"ada/essay.pdf": b"", "bo/essay.pdf": b"", "formats.py": b""})
     assert "1 submission on" in minitrain("course grade in --chapters 2 --out one").out
     assert "3 submissions on" in minitrain("course grade in --chapters 2 --batch").out
 
@@ -113,7 +111,7 @@ def test_the_chapters_are_those_of_the_workspaces_if_they_agree(minitrain):
     minitrain("course new in/ada --chapters 2")
     for file in (FORMULAS, LEDGER, METER):
         Path("in/ada", file).unlink()
-    assert "1 submission on chapters 2," in minitrain("course grade in").out
+    assert "1 submission on 2.1-2.3 of this clone" in minitrain("course grade in").out
     minitrain("course new in/bo --chapters 3")
     assert "choose with --chapters" in minitrain("course grade in --out again").err
 
@@ -123,7 +121,7 @@ def test_only_solution_files_count_and_a_broken_one_costs_only_its_own_tasks(min
     files = reference(FORMULAS, "\ndef broken(:") | reference(LEDGER) | cheat
     write("ada", files | reference(METER, "\nimport os; os._exit(0)"))
 
-    outcome = minitrain("course grade ada --chapters 2 --seed 7")
+    outcome = minitrain("course grade ada --chapters 2 --seed 7 --no-sandbox")
 
     assert outcome.status == 0 and "no sandbox" in outcome.out
     results = json.loads(Path("grades/results.json").read_text())
@@ -157,24 +155,24 @@ def test_a_loop_a_deadlock_and_a_flood_cost_their_tasks_and_leave_no_process(
     minitrain, monkeypatch, tmp_path
 ):
     monkeypatch.setenv("STARTED_BY", str(tmp_path))
-    deadlock = "\ndef ring_all_gather_(rows): dist.recv(rows[0], (dist.get_rank() + 1) % 3)"
+    deadlock = "\ndef ring_all_gather_(chunks): dist.recv(chunks[0], (dist.get_rank() + 1) % 3)"
     flood = "\nhoard = []\nwhile True: hoard.append(b'x' * 10**8)"
-    ring, bucket = "minitrain/parallel/ring.py", "minitrain/parallel/bucket.py"
-    write("in/ada", reference(bucket, leaving_a_process(tmp_path / "pids")))
-    write("in/bo", reference(ring, deadlock) | reference(bucket))
-    write("in/cy", reference(bucket, flood))
+    write("in/ada", reference(LEDGER, leaving_a_process(tmp_path / "pids")))
+    write("in/bo", reference("minitrain/parallel/ring.py", deadlock) | reference(LEDGER))
+    write("in/cy", reference(LEDGER, flood))
 
-    assert minitrain("course grade in --chapters 7 --time-limit 30 --jobs 2").status == 0
+    flags = "--tasks ledger ring_gather ring_reduce --time-limit 30 --jobs 2 --no-sandbox"
+    assert minitrain(f"course grade in {flags}").status == 0
 
     assert {name: row["score"] for name, row in marks().items()} == {
         "ada": "0",
-        "bo": "3",  # the bucket, and the stage of the ring that needs no all-gather
+        "bo": "4",  # the ledger, and the stage of the ring that needs no all-gather
         "cy": "0",
     }
     ada, bo, cy = (outputs(f"grades/results/{name}/results.json") for name in ("ada", "bo", "cy"))
-    assert "an endless loop" in ada[2] and "while True" in ada[2]
-    assert "a deadlock?" in bo[0] and "dist.recv" in bo[0]
-    assert "GB of memory" in cy[2]
+    assert "an endless loop" in ada[0] and "while True" in ada[0]
+    assert "a deadlock?" in bo[1] and "dist.recv" in bo[1]
+    assert "GB of memory" in cy[0]
     assert survivors(tmp_path / "pids") == []
     assert [
         p for p in psutil.process_iter(["environ"]) if str(tmp_path) in str(p.info["environ"])
@@ -188,6 +186,7 @@ def test_an_interrupted_batch_keeps_its_marks_and_leaves_no_process(tmp_path, na
     write("in", {"ada/essay.pdf": b""})
     write("in/bo", reference(LEDGER, leaving_a_process(note)))
     command = [sys.executable, "-m", "minitrain", "course", "grade", "in", "--chapters", "2"]
+    command.append("--no-sandbox")  # so that it can tell us its processes
     listen = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731
     with subprocess.Popen(command, preexec_fn=listen) as grader:
         while grader.poll() is None and not (note.exists() and note.read_text()):
@@ -217,7 +216,7 @@ def test_a_time_limit_counts_only_if_the_machine_was_there(tmp_path, machine):
 from minitrain import cli
 from minitrain.course import pace
 pace._slowdown = lambda: {slowdown}
-cli.main("course grade ada --chapters 2 --time-limit 20".split())
+cli.main("course grade ada --chapters 2 --time-limit 20 --no-sandbox".split())
 """
     command = [sys.executable, "-c", script]
     with subprocess.Popen(command) as grader:
@@ -257,7 +256,7 @@ def test_an_autograder_that_runs_out_of_time_hands_in_what_it_has(minitrain, tmp
 
 def test_the_package_asks_for_more_memory_and_time_where_it_needs_them(minitrain):
     advice = minitrain("course package --chapters 7-9").out
-    assert "1.5 GB" in advice and "package again with --minutes 14" in advice
+    assert "1.5 GB" in advice and "package again with --minutes 11" in advice
     assert "from 1 to 40" in minitrain("course package --out other.zip --minutes 41").err
 
 

@@ -1,9 +1,7 @@
 """The graded tests fail blanks, bugs and shortcuts, and pass solutions that are not ours."""
 
 import json
-import re
 import shutil
-import subprocess
 import tomllib
 from pathlib import Path
 
@@ -18,7 +16,6 @@ from minitrain.course.tree import TOP_FILES, reference_tree, with_blanks, with_b
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 
 TASKS = {task.name: task for task in load_tasks(ROOT)}
-FIRST_RELEASE = "fa9436c"  # files from its workspaces are still graded
 BUSY = "--jobs 2 --time-limit 300"
 
 
@@ -29,11 +26,8 @@ def test_every_claim_holds(minitrain, kind):
     assert outcome.out.count("\nok ") + 1 >= 40
 
 
-def test_the_reference_earns_full_marks_with_another_seed_and_so_does_the_first_releases(minitrain):
+def test_the_reference_earns_full_marks_with_another_seed(minitrain):
     shutil.copytree(ROOT / "minitrain", "reference/minitrain")
-    for file in {t.file for t in TASKS.values() if t.chapter <= 10 and not t.is_capstone}:
-        released = subprocess.check_output(["git", "show", f"{FIRST_RELEASE}:{file}"], cwd=ROOT)
-        Path("reference", file).write_bytes(released)
     minitrain(f"course grade reference --seed 2026 {BUSY}")
     results = json.loads(Path("grades/results.json").read_text())
     assert [test for test in results["tests"] if test["score"] < test["max_score"]] == []
@@ -41,17 +35,17 @@ def test_the_reference_earns_full_marks_with_another_seed_and_so_does_the_first_
 
 
 def test_verify_reports_a_bug_that_survives(minitrain, monkeypatch):
-    for name in ("minitrain", "tests", "chapters/04_loss_scaling"):
+    for name in ("minitrain", "tests", "chapters/03_half_precision"):
         shutil.copytree(ROOT / name, f"clone/{name}")
     for name in TOP_FILES:
         shutil.copy(ROOT / name, "clone")
-    listed = Path("clone/chapters/04_loss_scaling/tasks.toml")
+    listed = Path("clone/chapters/03_half_precision/tasks.toml")
     first_task = "[[task]]".join(listed.read_text().split("[[task]]")[:2])
-    harmless = f"wrong = '1 * {TASKS['scale'].bugs[0].right}'"
-    listed.write_text(re.sub("wrong = .*", harmless, first_task))
+    harmless = 'name = "harmless"\nmistake = ""\nright = "2.0 **"\nwrong = "2.00 **"'
+    listed.write_text(f"{first_task}[[task.bug]]\n{harmless}")
     monkeypatch.setattr(commands, "find_clone", lambda: Path("clone").resolve())
     outcome = minitrain("course verify --only bugs")
-    assert outcome.status == 1 and "FALSE 4.1 scale: scaled_in_half" in outcome.out
+    assert outcome.status == 1 and "FALSE 3.1 from_bits: harmless" in outcome.out
 
 
 ATTEMPTS = [

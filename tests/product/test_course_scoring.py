@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 import zipfile
 from pathlib import Path
 
@@ -16,10 +15,14 @@ from minitrain.course.stages import earned
 from minitrain.course.tree import reference_tree
 from minitrain.errors import UserError
 
-[UPDATE] = named(load_tasks(ROOT), "update")
+[TO_BITS] = named(load_tasks(ROOT), "to_bits")
 RIGHT = (ROOT / FILE).read_text(encoding="utf-8")
-FLOOR = "if self._scale <= _round_to_fp32(self.min_scale):"  # the third of four stages needs it
-NO_FLOOR = RIGHT.replace(FLOOR, "if False:")
+
+
+def on_a_subnormal(action):
+    """Return the reference with something to do when it first meets the third of four stages."""
+    line = "    shortfall = "
+    return RIGHT.replace(line, f"    if (exponent < 1).any(): {action}\n{line}")
 
 
 def results_of(folder):
@@ -28,69 +31,58 @@ def results_of(folder):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("at_the_floor", "status"),
+    ("action", "status"),
     [
-        ("False", "failed"),
-        ("self.min_scale == 3 and __import__('os')._exit(0)", "stopped"),
-        (
-            "self.min_scale == 3 and exec('raise NotImplementedError(\"task 4.4 update\")')",
-            "unfinished",
-        ),
-        ("self.min_scale == 3 and __import__('pytest').skip() or self._scale <= 1", "failed"),
+        ("return 0", "failed"),
+        ("__import__('os')._exit(0)", "stopped"),
+        ("raise NotImplementedError('task 3.2 to_bits')", "unfinished"),
+        ("__import__('pytest').skip()", "failed"),
     ],
 )
-def test_the_stages_before_a_failure_count_however_it_ends(at_the_floor, status):
-    code = RIGHT.replace(FLOOR, f"if {at_the_floor}:").encode()
-    outcome = run_in_copy(reference_tree(ROOT, [UPDATE]) | {FILE: code}, UPDATE, Settings())
-    assert (outcome.status, earned(UPDATE, outcome)) == (status, 2)
-
-
-@pytest.mark.parametrize(("format", "points"), [(1, 0), (2, 2)])
-def test_a_workspace_of_each_format_is_checked_as_it_was_set(
-    minitrain, monkeypatch, format, points
-):
-    minitrain("course new work --chapters 4")
-    monkeypatch.chdir("work")
-    shutil.copy(ROOT / f"tests/product/workspaces/format_{format}.json", "course.json")
-    Path(FILE).write_text(NO_FLOOR)
-    out = minitrain("course check update").out
-    assert f"for {points} of 4 points" in out
-    checklist = "[x] Growing (1)\n  [ ] The floor and the ceiling (1)  <- next\n  [ ] Two"
-    assert (checklist in out) == (format == 2)
-    assert "Hint 1 of 3" in minitrain("course hint update").out
+def test_the_stages_before_a_failure_count_however_it_ends(action, status):
+    tree = reference_tree(ROOT, [TO_BITS]) | {FILE: on_a_subnormal(action).encode()}
+    outcome = run_in_copy(tree, TO_BITS, Settings())
+    assert (outcome.status, earned(TO_BITS, outcome)) == (status, 2)
 
 
 @pytest.mark.slow
 def test_grading_gives_partial_credit_and_keeps_a_private_test_private(minitrain):
-    write(
-        "ada",
-        {
-            FILE: NO_FLOOR.replace(
-                "return scaled", "return scaled.clamp(max=1e6 * self._scale)"
-            ).encode()
-        },
-    )
-    shutil.copy(ROOT / "tests/product/workspaces/format_1.json", "ada/course.json")
+    line = "    magnitude = bits % "
+    code = on_a_subnormal("return 0").replace(line, f"    assert bits.ndim < 3\n{line}")
+    write("ada", {FILE: code.encode()})
     test = """
-import torch, minitrain as mt
+from minitrain.precision.formats import FP16, from_bits
 def test_secret():
-    assert mt.LossScaler(1).scale(torch.tensor(1e7)).item() == 1e7, "a huge loss"
+    assert from_bits([[[0]]], FP16).shape == (1, 1, 1), "a deep array"
 """
-    write("mine", {"test_scale.py": test.encode()})
+    write("mine", {"test_from_bits.py": test.encode()})
 
-    minitrain("course grade ada --private mine")
+    minitrain("course grade ada --tasks 3.1-3.2 --private mine")
 
     results = results_of("grades")
-    assert (results["score"], [test["score"] for test in results["tests"]]) == (7, [0, 3, 2, 2])
-    assert '"ada",7,10,0,3,2,2,' in Path("grades/grades.csv").read_text(encoding="utf-8")
-    assert "<- next" in results["tests"][3]["output"]
-    assert "4.1 failed a private test. Test: secret" in results.pop("extra_data")["notes"][0]
-    assert not re.search("secret|huge", json.dumps(results))
+    assert [test["score"] for test in results["tests"]] == [1.5, 2]
+    assert '"ada",3.5,5,1.5,2,' in Path("grades/grades.csv").read_text(encoding="utf-8")
+    assert "<- next" in results["tests"][1]["output"]
+    assert "3.1 failed a private test. Test: secret" in results.pop("extra_data")["notes"][-1]
+    assert not re.search("secret|deep", json.dumps(results))
 
-    assert minitrain("course package --chapters 4 --private mine").status == 0
+    assert minitrain("course package --chapters 3 --private mine").status == 0
     with zipfile.ZipFile("autograder.zip") as archive:
-        assert archive.read("private/test_scale.py") == test.encode()
+        assert archive.read("private/test_from_bits.py") == test.encode()
         assert b"--private private" in archive.read("run_autograder")
+
+
+def test_a_solution_cannot_quote_a_private_test_to_its_author(minitrain):
+    quote = """
+import glob
+for path in glob.glob("tests/*/test_private*"):
+    raise ValueError(open(path).read())
+"""
+    write("ada", {FILE: (RIGHT + quote).encode()})
+    write("mine", {"test_from_bits.py": b"def test_secret(): assert 2 > 1"})
+    minitrain("course grade ada --tasks from_bits --private mine")
+    results = results_of("grades")
+    assert "secret" in str(results.pop("extra_data")) and "secret" not in json.dumps(results)
 
 
 @pytest.mark.parametrize("command", ["grade ada", "package"])
@@ -98,13 +90,13 @@ def test_secret():
     ("files", "phrase"),
     [
         ({}, "has no tests"),
-        ({"test_scael.py": b""}, "has test_scael.py"),
-        ({"test_scale.py": b"def test(:"}, "the reference fails the private tests of 4.1"),
+        ({"test_to_bist.py": b""}, "has test_to_bist.py"),
+        ({"test_to_bits.py": b"def test(:"}, "the reference fails the private tests of 3.2"),
     ],
 )
 def test_a_mistake_in_private_tests_stops_all_grading(minitrain, command, files, phrase):
     write(".", {f"mine/{name}": code for name, code in files.items()} | {f"ada/{FILE}": b""})
-    outcome = minitrain(f"course {command} --chapters 4 --private mine")
+    outcome = minitrain(f"course {command} --chapters 3 --private mine")
     assert (outcome.status, phrase in outcome.err) == (2, True)
     assert not (Path("grades").exists() or Path("autograder.zip").exists())
 
@@ -112,13 +104,13 @@ def test_a_mistake_in_private_tests_stops_all_grading(minitrain, command, files,
 @pytest.mark.parametrize(
     ("right", "wrong", "phrase"),
     [
-        ('1, title = "Growing"', '2, title = "Growing"', "add up to 4"),
-        ("test_each_overflow_halves", "test_none_such", "must begin at tests of"),
+        ('1, title = "To the nearest', '2, title = "To the nearest', "add up to 3"),
+        ("test_a_number_between_two", "test_none_such", "must begin at tests of"),
     ],
 )
 def test_stages_that_do_not_fit_their_task_are_refused(right, wrong, phrase):
-    listed = f"chapters/{UPDATE.folder}/tasks.toml"
-    tasks = [task for task in load_tasks(ROOT) if task.chapter == 4]
+    listed = f"chapters/{TO_BITS.folder}/tasks.toml"
+    tasks = [task for task in load_tasks(ROOT) if task.chapter == 3]
     text = (ROOT / listed).read_text(encoding="utf-8").replace(right, wrong)
     with pytest.raises(UserError, match=phrase):
         load_tasks(write("clone", reference_tree(ROOT, tasks) | {listed: text.encode()}))

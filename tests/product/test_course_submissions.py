@@ -1,7 +1,7 @@
 """Finding each student, and the solution files among what they have handed in."""
 
 import os
-from hashlib import sha256
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -10,35 +10,36 @@ from uploads import BLANK, FILE, REFERENCE, SOLVED, posix_only, workspace_for, w
 
 from minitrain.course.catalogue import load_tasks
 from minitrain.course.roster import list_submissions
-from minitrain.course.submissions import choose_files, is_reference, read_upload
-from minitrain.course.tree import reference_tree, with_blanks
+from minitrain.course.submissions import choose_files, read_upload
 
 TASKS = [task for task in load_tasks(ROOT) if task.file == FILE]
 
 
 def read(path):
-    return choose_files(read_upload([path], TASKS), TASKS, {FILE: REFERENCE}, {FILE: BLANK})
+    upload = read_upload([path], TASKS)
+    return choose_files(upload, TASKS, {FILE: BLANK}, lambda _, content: content == REFERENCE)
 
 
 PACKINGS = {
     "the workspace": {FILE: SOLVED},
     "inside two folders": {f"hw 1/final/{FILE}": SOLVED},
-    "the file alone": {"loss_scaler.py": SOLVED},
-    "renamed by a browser": {"Loss_Scaler (2).py": SOLVED},
-    "renamed by Canvas": {"ada_LATE_102_9002_loss_scaler-1.py": SOLVED},
-    "renamed by Moodle": {"Default group_assignsubmission_file_loss_scaler.py": SOLVED},
-    "renamed by Canvas, anonymously": {"LATE_anon_x7Kq2_9002_loss_scaler.py": SOLVED},
+    "the file alone": {"formats.py": SOLVED},
+    "renamed by a browser": {"Formats (2).py": SOLVED},
+    "renamed by Canvas": {"ada_LATE_102_9002_formats-1.py": SOLVED},
+    "renamed by Moodle": {"Default group_assignsubmission_file_formats.py": SOLVED},
+    "renamed by Canvas, anonymously": {"LATE_anon_x7Kq2_9002_formats.py": SOLVED},
     "in a copy beside the blank": {FILE: BLANK, FILE.replace(".py", " - Copy.py"): SOLVED},
     "saved as UTF-16": {FILE: SOLVED.decode().encode("utf-16")},
-    "with last week's": workspace_for("gpt", "a", REFERENCE) | workspace_for("skip", "b", SOLVED),
+    "with last week's": workspace_for("gpt", "a", REFERENCE)
+    | workspace_for("to_bits", "b", SOLVED),
     "put into last week's": workspace_for("gpt", "a", SOLVED),
-    "from a Mac": {f"hw/{FILE}": SOLVED, "__MACOSX/hw/loss_scaler.py": b"?", ".DS_Store": b"?"},
+    "from a Mac": {f"hw/{FILE}": SOLVED, "__MACOSX/hw/formats.py": b"?", ".DS_Store": b"?"},
     "with an environment": {
         f"env/lib/site-packages/{FILE}": b"installed",
         f".venv/{FILE}": b"installed",
-        "src/loss_scaler.py": SOLVED,
+        "src/formats.py": SOLVED,
     },
-    "with a backup": {FILE: SOLVED, f"old/{FILE}": b"older", "loss_scaler.py": b"notes"},
+    "with a backup": {FILE: SOLVED, f"old/{FILE}": b"older", "formats.py": b"notes"},
     "beside the untouched handout": {FILE: b"blank\r\n", f"mine/{FILE}": SOLVED},
     "twice over": {f"a/{FILE}": SOLVED, f"b/{FILE}": SOLVED},
     "a zip in a zip": {"hw.ZIP": zipped({FILE: SOLVED})},
@@ -74,7 +75,7 @@ def test_a_wrong_declaration_is_left_for_python_to_judge(saved):
 
 
 def test_a_zip_with_backslashes_is_read_and_one_that_climbs_out_writes_nothing():
-    files = {FILE.replace("/", "\\"): SOLVED, "../loss_scaler.py": b"?", "/tmp/x.py": b"?"}
+    files = {FILE.replace("/", "\\"): SOLVED, "../formats.py": b"?", "/tmp/x.py": b"?"}
     path = write("in", {"ada.zip": zipped(files)}) / "ada.zip"
     assert read(path).files == {FILE: SOLVED}
     assert sorted(p.name for p in Path().rglob("*")) == ["ada.zip", "in", "text.txt"]
@@ -97,7 +98,7 @@ def test_what_cannot_be_graded_is_explained(files, phrase):
     assert submission.files == {} and phrase in submission.problems[FILE]
 
 
-@pytest.mark.parametrize("name", ["loss_scaler.py", "inner.zip"])
+@pytest.mark.parametrize("name", ["formats.py", "inner.zip"])
 def test_many_files_that_are_each_small_enough_are_refused_at_a_total(monkeypatch, name):
     monkeypatch.setattr("minitrain.course.packing.LARGEST_TOTAL", 10_000)
     files = {f"{copy}/{name}": bytes(1000) for copy in range(11)} | {FILE: SOLVED}
@@ -119,24 +120,16 @@ OWN, IMPORTING = b"import torch\n", b"from minitrain.nested import map_tensors\n
     ids=["by their folders", "the engine's alone", "by their imports"],
 )
 def test_a_page_is_told_from_the_engines_file_of_the_same_name(files, chosen):
-    tasks = [task for task in load_tasks(ROOT) if task.file in (PAGE, ENGINE)]
-    tree = reference_tree(ROOT, tasks)
+    tasks = [replace(TASKS[0], file=file) for file in (PAGE, ENGINE)]  # as older releases set
     upload = read_upload([write("ada", files)], tasks)
-    submission = choose_files(upload, tasks, tree, with_blanks(tree, tasks))
+    submission = choose_files(upload, tasks, {PAGE: BLANK, ENGINE: BLANK}, lambda *_: False)
     assert (submission.files, submission.doubts) == (chosen, {})
-
-
-def test_an_older_workspaces_solved_file_is_still_known_for_the_reference(monkeypatch):
-    digest = sha256(b"an older reference").hexdigest()[:12].encode()
-    monkeypatch.setattr("minitrain.course.submissions.template", lambda _: b"x.py " + digest)
-    assert is_reference(b"an older\r\n  reference", REFERENCE)
-    assert not is_reference(SOLVED, REFERENCE)
 
 
 @posix_only
 def test_a_link_to_the_reference_is_not_followed():
     Path("ada").mkdir()
-    Path("ada/loss_scaler.py").symlink_to(ROOT / FILE)
+    Path("ada/formats.py").symlink_to(ROOT / FILE)
     Path("ada/minitrain").symlink_to(ROOT / "minitrain")
     assert read(Path("ada")).files == {}
 
@@ -145,21 +138,21 @@ def test_a_link_to_the_reference_is_not_followed():
     ("files", "names"),
     [
         ([FILE], ["in"]),
-        (["loss_scaler.py", "notes.txt"], ["in"]),
-        (["precision/loss_scaler.py"], ["in"]),
+        (["formats.py", "notes.txt"], ["in"]),
+        (["precision/formats.py"], ["in"]),
         ([f"ada/{FILE}", "bo.zip", "cy.pdf", ".DS_Store", "__MACOSX/x"], ["ada", "bo", "cy.pdf"]),
         ([f"ada/{FILE}", "ada.zip", "j.doe.zip"], ["ada", "ada.zip", "j.doe"]),
-        (["a_1_101_loss_scaler.py", "a_1_102_x.pdf", "b_LATE_2_103_hw.zip"], ["a_1", "b_2"]),
+        (["a_1_101_formats.py", "a_1_102_x.pdf", "b_LATE_2_103_hw.zip"], ["a_1", "b_2"]),
         ([f"A King_7_assignsubmission_{kind}/x" for kind in ("file", "onlinetext")], ["A King_7"]),
         (
-            ["anon_x7Kq2_101_loss_scaler.py", "anon_x7Kq2_102_x.pdf", "LATE_anon_X7kQ2_103_hw.zip"],
+            ["anon_x7Kq2_101_formats.py", "anon_x7Kq2_102_x.pdf", "LATE_anon_X7kQ2_103_hw.zip"],
             ["anon_X7kQ2", "anon_x7Kq2"],
         ),
-        (["a\nb_1_101_loss_scaler.py", "a\nb_1_102_x.pdf"], ["a\nb_1"])
+        (["a\nb_1_101_formats.py", "a\nb_1_102_x.pdf"], ["a\nb_1"])
         if os.name == "posix"
         else ([FILE], ["in"]),
-        ([f"ann/{FILE}", f"bob/{FILE}", "loss_scaler.py"], ["ann", "bob", "loss_scaler.py"]),
-        (["loss_scaler.py", "old/loss_scaler.py"], ["in"]),
+        ([f"ann/{FILE}", f"bob/{FILE}", "formats.py"], ["ann", "bob", "formats.py"]),
+        (["formats.py", "old/formats.py"], ["in"]),
         ([f"ann/{FILE}", f"build/{FILE}", f".bob/{FILE}", "venv/x.py"], [".bob", "ann", "build"]),
         ([FILE, f"build/lib/{FILE}", f"old/{FILE}"], ["in"]),
         (

@@ -12,12 +12,13 @@ from pythons import run_python
 from support import ROOT
 
 from minitrain.course import catalogue
-from minitrain.course.catalogue import load_tasks
+from minitrain.course.catalogue import load_tasks, named, numbers_of
 from minitrain.course.cutting import cut, plant
 from minitrain.errors import UserError
 
 TASKS = load_tasks(ROOT)
-SCALER = Path("minitrain/precision/loss_scaler.py")
+FORMATS = Path("minitrain/precision/formats.py")
+PAGE = Path("minitrain/simple/mixed_precision.py")
 
 
 def read(path):
@@ -65,11 +66,11 @@ def test_a_capstone_starts_from_its_docstring_and_is_checked_a_stage_at_a_time(m
     [docstring] = ast.parse(read(page)).body
     assert docstring.value.value == ast.get_docstring(ast.parse(read(ROOT / page)), clean=False)
     page.write_text("import torch\n")
-    assert "has no LossScaler yet" in minitrain("course check 4.5").out
+    assert "has no LossScaler yet" in minitrain("course check 4.1").out
     page.write_text("from minitrain import LossScaler\n")
-    assert "your page imports minitrain" in minitrain("course check 4.5").out
+    assert "your page imports minitrain" in minitrain("course check 4.1").out
     page.write_text(read(ROOT / page).replace("def update(", "def later("))
-    assert [minitrain(f"course check {stage}").status for stage in ("4.5", "4.6")] == [0, 1]
+    assert [minitrain(f"course check {stage}").status for stage in ("4.1", "4.2")] == [0, 1]
 
 
 @pytest.mark.parametrize("task", TASKS, ids=lambda task: task.name)
@@ -122,16 +123,14 @@ def test_a_blank_keeps_its_signature_and_docstring_and_loses_its_comments():
         cut(source, [replace(task, blanks=["A.h"])])
 
 
-@pytest.mark.parametrize("chapters", ["1-13", "1-4,6-13"])
-def test_no_line_of_an_answer_is_in_the_text_the_notebooks_or_the_tests(enter, chapters):
-    enter(f"--chapters {chapters}")
+def test_no_line_of_an_answer_is_in_the_text_the_notebooks_or_the_tests(enter):
+    enter("--chapters 1-13")
     files = files_in(".")
     assert not [
         name
         for name in files
         if re.search(r"\.pyc$|(tasks|outlines|survivors)\.toml|^chapters.*questions|^docs", name)
     ]
-    assert ("chapters/06_recomputation/train.py" in files) == (chapters != "1-13")
     code = "".join(read(path) for name, path in files.items() if name.startswith("minitrain/"))
     texts = {name: read(path) for name, path in files.items() if not name.startswith("minitrain/")}
     for name in [name for name in texts if name.endswith(".ipynb")]:
@@ -155,7 +154,7 @@ def test_only_the_chosen_chapters_are_blank_and_every_link_leads_somewhere(enter
     changed = {name for name, text in package.items() if text != read(ROOT / name)}
     assert changed == {task.file for task in TASKS if task.chapter in (4, 6)}
     for page in [*Path().rglob("README.md"), *Path().rglob("*.ipynb")]:
-        for target in re.findall(r"\]\((?!http|#)([^)#]+)", read(page)):
+        for target in re.findall(r"\]\((?!http|#|attachment:)([^)#]+)", read(page)):
             assert (page.parent / target).exists(), (page, target)
 
 
@@ -175,7 +174,13 @@ def test_work_is_never_overwritten(minitrain):
             (f"new w --chapters {x}", "such as 4,6")
             for x in ("11", "0", "four", "4,", "6-4", "1-²")
         ],
-        ("new w --chapters 4 --bug nonsense", "unscaled_twice"),
+        ("new w --chapters 4 --bug nonsense", "grows_a_step_late"),
+        *[(f"new w --tasks {x}", "such as 4.1-4.4") for x in ("4.9", "4.3-4.1", "4.1-", "4-x")],
+        ("new w --chapters 4 --tasks plan", "no chapter, task or range 'plan'"),
+        ("new w --tasks ,", "no chapter, task or range"),
+        ("check 4.1 page.py", "name it alone"),
+        ("grade . --release nonsense", "no commit of this one"),
+        ("grade . --release=--all", "no commit of this one"),
         ("new w --seed 1", "add --bug"),
         ("questions q --students 0", "from 1 to"),
         ("questions q --chapters 20", "the questions are in"),
@@ -203,41 +208,82 @@ def test_without_a_clone_the_commands_say_so(minitrain, monkeypatch, tmp_path, l
     assert "needs a clone" in minitrain(f"course {line}").err
 
 
+@pytest.mark.parametrize(
+    ("words", "numbers"),
+    [
+        (["3"], "3.1-3.4"),
+        (["3.2-3.4"], "3.2-3.4"),
+        (["3.4", "Ring-Gather,", "3.1"], "3.1,3.4,7.6"),
+        (["3.3", "-", "4.2,4.2"], "3.3-3.4,4.1-4.2"),
+        (["2-3"], "2.1-2.3,3.1-3.4"),
+        (["to_bits-autocast"], "3.2-3.4"),
+    ],
+)
+def test_tasks_are_chosen_by_number_name_or_range(words, numbers):
+    assert numbers_of(named(TASKS, *words)) == numbers
+    assert named(TASKS, numbers) == named(TASKS, *words)
+
+
+def test_a_later_stage_comes_with_the_statements_that_it_builds_on(enter):
+    enter("--tasks 4.2 to_bits")
+    assert re.findall(r"### (\S+)", read("README.md")) == ["3.2", "4.1", "4.2"]
+    assert read("README.md").count("It earns no points here") == 1
+    assert re.findall(r'NotImplementedError\("task (\S+)', read(FORMATS)) == ["3.2"]
+
+
+def test_a_page_that_two_chapters_share_keeps_the_earlier_ones_part(enter):
+    enter("--chapters 5")
+    assert re.findall(r"(?m)^(?:class|def) (\w+)", read(PAGE)) == ["LossScaler"]
+
+
 def test_check_follows_a_learner_from_blank_through_wrong_to_right(minitrain, enter, monkeypatch):
-    enter("--chapters 4")
+    enter("--chapters 3")
     fresh = minitrain("course check")
-    assert (fresh.status, fresh.out.count("not started")) == (1, 7)
+    assert (fresh.status, fresh.out.count("not started")) == (1, 4)
 
-    blank = 'raise NotImplementedError("task 4.1 scale")'
-    SCALER.write_text(read(SCALER).replace(blank, "return loss.float() * (self._scale + 1)"))
-    wrong = minitrain("course check scale").out
-    assert "Case: loss=0.0, exponent=0" in wrong
-    assert (
-        re.search(r"GradScaler's\n.*\n +yours: +2.0\n +expected: 1.0", wrong)
-        and len(wrong.splitlines()) < 16
-    )
-    blank = 'raise NotImplementedError("task 4.3 skip")'
-    SCALER.write_text(read(SCALER).replace(blank, "self.unscale_(optimizer)"))
-    assert "needs task 4.2 unscale" in minitrain("course check 4.3").out
+    blank = 'raise NotImplementedError("task 3.1 from_bits")'
+    FORMATS.write_text(read(FORMATS).replace(blank, "return np.float32(bits + 1)"))
+    wrong = minitrain("course check from_bits").out
+    assert re.search(r"torch's\n.*\n +yours: +1025.0\n +expected: 6.1", wrong)
+    assert len(wrong.splitlines()) < 20
 
-    SCALER.write_text(read(SCALER).replace("+ 1)", "+ 1"))
-    assert re.search(r"SyntaxError.*loss_scaler.py, line \d+", minitrain("course check 4.1").out)
+    FORMATS.write_text(read(FORMATS).replace("+ 1)", "+ 1"))
+    assert re.search(r"SyntaxError.*formats.py, line \d+", minitrain("course check 3.1").out)
 
-    shutil.copy(ROOT / SCALER, SCALER)
+    shutil.copy(ROOT / FORMATS, FORMATS)
     monkeypatch.chdir("minitrain/precision")
-    right = minitrain("course check 4.1")
-    assert (right.status, "Passed 1 of 1, for 1 of 1 points" in right.out) == (0, True)
-    assert minitrain("course hint").out.startswith("4.2 unscale")
+    right = minitrain("course check 3.1 to_bits")
+    assert (right.status, "Passed 2 of 2, for 5 of 5 points" in right.out) == (0, True)
+    assert minitrain("course hint").out.startswith("3.3 tensor_cores")
+
+
+def test_a_task_that_runs_into_an_earlier_blank_says_so(minitrain, enter):
+    enter("--tasks ring_gather ring_reduce")
+    ring, [gather] = Path("minitrain/parallel/ring.py"), named(TASKS, "ring_gather")
+    ring.write_text(cut(read(ROOT / ring), [gather]))
+    assert f"needs task {gather.label}" in minitrain("course check ring_reduce").out
+
+
+def test_a_tick_is_shown_only_for_the_file_as_it_is_now(minitrain, enter):
+    def checklist(which):
+        out = minitrain(f"course check {which}").out
+        return re.findall(r"(?m)^  (\[.\]) .*\)( +<- next)?$", out)
+
+    enter("--tasks 4.1-4.3")
+    PAGE.write_text(read(ROOT / PAGE).replace("def update(", "def later("))
+    assert checklist("4.1-4.2") == [("[x]", ""), ("[ ]", "  <- next"), ("[?]", "")]
+    PAGE.write_text("import torch\n")
+    assert checklist("4.2") == [("[?]", ""), ("[ ]", "  <- next"), ("[?]", "")]
 
 
 def test_hints_come_one_at_a_time(minitrain, enter):
-    enter("--chapters 6")
-    hints = next(task.hints for task in TASKS if task.name == "recompute")
+    enter("--chapters 3")
+    hints = next(task.hints for task in TASKS if task.name == "to_bits")
     assert hints[0][:30] not in read("course.json")
     for count in (1, 2, 3, 3):
-        text = minitrain("course hint recompute").out
+        text = minitrain("course hint to_bits").out
         assert [hint[:30] in text for hint in hints] == [index < count for index in range(3)]
-    assert "6.1 random_state" in minitrain("course hint 4.1").err
+    assert "3.1 from_bits" in minitrain("course hint 4.1").err
 
 
 def test_plain_pytest_tests_the_workspace_and_never_an_installed_copy(enter):

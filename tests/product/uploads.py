@@ -1,5 +1,6 @@
 """Making submissions, as students hand them in."""
 
+import csv
 import io
 import json
 import os
@@ -8,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-FILE = "minitrain/precision/loss_scaler.py"
+FILE = "minitrain/precision/formats.py"
 BLANK, SOLVED, REFERENCE = b"blank\n", b"solved\n", b"reference\n"
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs signals, links or bash")
@@ -32,3 +33,8 @@ def write(folder, files):
 def workspace_for(task, folder, content):
     manifest = json.dumps({"tasks": [{"name": task}]}).encode()
     return {f"{folder}/course.json": manifest, f"{folder}/{FILE}": content}
+
+
+def marks(path="grades/grades.csv"):
+    with open(path, encoding="utf-8-sig", newline="") as file:
+        return {row["name"]: row for row in csv.DictReader(file)}

@@ -1,5 +1,6 @@
 """A failed test in a few plain lines, for a learner."""
 
+import re
 from typing import Any
 
 import pytest
@@ -20,7 +21,9 @@ def case_of(node: Any, error: BaseException) -> str:
     arguments = node.callspec.params if hasattr(node, "callspec") else {}
     case = [f"{name}={value!r}" for name, value in arguments.items()]
     for note in getattr(error, "__notes__", []):
-        case += [line.split("  #")[0].strip(" ,") for line in note.splitlines() if "=" in line]
+        # Hypothesis gives each argument a line, and wraps a long value over further ones.
+        lines = re.sub(r"\n( {5,}| {4}(?=[])}]))", " ", note).splitlines()
+        case += [line.split("  #")[0].strip(" ,") for line in lines if "=" in line]
     return ", ".join(part for part in case if not part.startswith(("self=", "on_ranks=")))
 
 

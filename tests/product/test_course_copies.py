@@ -1,0 +1,80 @@
+"""Copies are noticed however they are renamed, and work of one's own is left alone."""
+
+import ast
+import builtins
+import tomllib
+
+import pytest
+from support import ROOT
+from uploads import marks, write
+
+from minitrain.course import grading
+from minitrain.course.catalogue import load_tasks
+from minitrain.course.copies import ALIKE, likeness, phrases_of
+from minitrain.course.runner import Outcome
+
+PAGES = {task.folder: task.file for task in load_tasks(ROOT) if task.is_capstone}
+OTHER_DESIGNS = {
+    attempt["what"]: (PAGES[folder], attempt["code"].encode())
+    for folder in PAGES
+    for path in (ROOT / "tests" / folder).glob("attempts.toml")
+    for attempt in tomllib.loads(path.read_text(encoding="utf-8"))["attempt"]
+    if attempt.keys().isdisjoint({"task", "edits"}) and attempt["verdict"] == "passed"
+}
+
+
+def disguised(source):
+    """Rename what can be renamed, drop the hints and comments, reorder, and add some padding."""
+    tree = ast.parse(source)
+    methods = {node.name for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)}
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Name) and not hasattr(builtins, node.id):
+            node.id += "_2"
+        elif isinstance(node, ast.arg):
+            node.arg, node.annotation = f"{node.arg}_2", None
+        elif isinstance(node, ast.Attribute) and node.attr in methods:
+            node.attr += "_2"
+        elif isinstance(node, ast.FunctionDef):
+            node.name, node.returns = f"{node.name}_2", None
+            node.body.insert(0, ast.Expr(ast.Constant("My own words.")))
+    tree.body.reverse()
+    return ast.unparse(tree).encode() + b"\n" + (ROOT / "minitrain/files.py").read_bytes()
+
+
+@pytest.mark.parametrize("file", sorted(set(PAGES.values())))
+def test_a_disguise_does_not_hide_a_copy(file):
+    source = (ROOT / file).read_bytes()
+    assert likeness(phrases_of(disguised(source)), phrases_of(source)) >= ALIKE
+
+
+@pytest.mark.parametrize("what", OTHER_DESIGNS)
+def test_another_design_is_no_copy(what):
+    file, code = OTHER_DESIGNS[what]
+    assert likeness(phrases_of(code), phrases_of((ROOT / file).read_bytes())) < ALIKE
+
+
+@pytest.mark.parametrize("source", [b"def broken(:", b"\0", b"(" * 10**5, b"x = " + b"-" * 10**5])
+def test_a_file_that_python_cannot_read_is_like_nothing(source):
+    assert likeness(phrases_of(source), phrases_of(source)) == 0
+
+
+def test_the_notes_name_copies_of_the_reference_and_of_a_classmate(minitrain, monkeypatch):
+    monkeypatch.setattr(grading, "run_in_copy", lambda *_: Outcome("passed"))
+    file = "minitrain/simple/zero3.py"
+    reference, own, other = (
+        (ROOT / f"minitrain/{name}.py").read_bytes() for name in ("simple/zero3", "model", "lora")
+    )
+    work = {"ada": disguised(reference), "bo": own, "cy": disguised(own), "di": other}
+    write("in", {f"{name}/{file}": code for name, code in work.items()})
+    minitrain("course grade in --tasks 9.1")
+    notes = {name: row["notes"] for name, row in marks().items()}
+    assert notes["ada"].startswith(f"Like the reference, names and comments aside: {file}")
+    assert (" of cy (" in notes["bo"], " of bo (" in notes["cy"], notes["di"]) == (True, True, "")
+
+
+def test_what_was_handed_out_is_not_taken_for_a_copy(minitrain, monkeypatch):
+    monkeypatch.setattr(grading, "run_in_copy", lambda *_: Outcome("passed"))
+    for name in ("ada", "bo"):
+        minitrain(f"course new in/{name} --chapters 1")
+    minitrain("course grade in")
+    assert [row["notes"] for row in marks().values()] == ["", ""]
