@@ -111,7 +111,8 @@ def _read_class(
     """Read each upload twice: its workspace says the release, and the release says which files."""
     manifests = {name: read_upload(paths, []) for name, paths in roster.items()}
     if must_be_one and len(roster) == 1:
-        _refuse_a_whole_class(*roster, read_upload(*roster.values(), history.present.tasks))
+        [(name, paths)] = roster.items()
+        _refuse_a_whole_class(name, read_upload(paths, history.present.tasks))
     usual, own = assign(history, roster, manifests, wishes)
     versions_of = cache(history.versions_of)
 

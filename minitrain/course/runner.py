@@ -27,6 +27,7 @@ TRIES, DAY = 3, 86_400
 PYTEST = f"{IMPORT_TESTBED}from testbed import reporter; reporter.main()"
 LONGEST_SOURCE = 1 << 20  # characters
 FRAME = re.compile(r'File ".*[\\/](minitrain[\\/][\w\\/]+\.py)", line (\d{1,9})')
+PLUMBING = re.compile(r"^minitrain/course/|/(launch|worker)\.py$")  # no line of these is to blame
 TIMEOUT = re.compile(r"(?m)^Timeout \(")  # how faulthandler begins, when time is up
 GLOO_NOISE = re.compile(r"\[\S+\.cc:\d+\] |\. This is typically caused.*")
 MEANINGS = {
@@ -199,7 +200,7 @@ def _whereabouts(root: Path, task: Task, frames: list[tuple[str, str]]) -> list[
     """Quote the innermost line of the task's file that a trace passes through."""
     places = [(file.replace("\\", "/"), int(line)) for file, line in frames]
     places = [place for place in places if place[0] == task.file] or [
-        place for place in places if not place[0].endswith(("launch.py", "worker.py"))
+        place for place in places if not PLUMBING.search(place[0])
     ]
     if not places:
         return []

@@ -276,6 +276,14 @@ def test_a_tick_is_shown_only_for_the_file_as_it_is_now(minitrain, enter):
     assert checklist("4.2") == [("[?]", ""), ("[ ]", "  <- next"), ("[?]", "")]
 
 
+def test_a_failed_comparison_is_blamed_on_no_line_of_the_kit(minitrain, enter):
+    enter("--tasks 4.4")
+    PAGE.write_text(read(ROOT / PAGE).replace("loss_scale /= 2", "loss_scale /= 4"))
+    for which in ("4.4", PAGE):
+        out = minitrain(f"course check {which}").out
+        assert "yours:" in out and not re.search(r"\.py, line \d", out)
+
+
 def test_hints_come_one_at_a_time(minitrain, enter):
     enter("--chapters 3")
     hints = next(task.hints for task in TASKS if task.name == "to_bits")
