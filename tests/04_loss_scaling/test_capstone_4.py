@@ -30,23 +30,31 @@ class Stage:
 
 
 class TestScalerScale(Stage):
-    def test_the_scale_starts_at_65536_and_the_product_is_made_in_fp32(self):
+    @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+    def test_the_scale_starts_at_65536_and_the_product_is_made_in_fp32(self, dtype):
         scaler = page.LossScaler()
         assert scaler.loss_scale == 65536, "the default loss_scale"
-        scaled = scaler.scale(torch.tensor(5.0).half())
-        assert_same_bits(scaled, torch.tensor(327680.0), what="an fp16 loss of 5, scaled")
+        scaled = scaler.scale(torch.tensor(5.0, dtype=dtype))
+        assert_same_bits(scaled, torch.tensor(327680.0), what="a half loss of 5, scaled")
 
     def test_scaling_leaves_the_loss_itself_as_it_was(self):
         loss = torch.tensor(5.0)
         page.LossScaler().scale(loss)
         assert loss.item() == 5, "a loss of 5, after it was passed to scale"
 
-    def test_scaling_does_not_hide_a_loss_of_nan(self):
-        scaled = page.LossScaler().scale(torch.tensor(math.nan))
-        assert_same_bits(scaled, torch.tensor(math.nan), equal_nan=True, what="NaN, scaled")
+    @pytest.mark.parametrize("bad", NOT_FINITE)
+    def test_scaling_does_not_hide_a_loss_that_is_not_finite(self, bad):
+        scaled = page.LossScaler().scale(torch.tensor(bad))
+        assert_same_bits(scaled, torch.tensor(bad), equal_nan=True, what=f"{bad}, scaled")
 
-    def test_the_scale_need_not_be_a_whole_number(self):
-        assert page.LossScaler(2.5).scale(torch.ones(())).item() == 2.5, "a loss of 1, scaled"
+    @pytest.mark.parametrize("scale", [2.5, 0.75, 2.0**40])
+    def test_the_scale_need_not_be_a_whole_number_or_fit_in_fp16(self, scale):
+        scaler, [weight] = page.LossScaler(scale), with_gradients(scale)
+        assert scaler.scale(torch.ones(())).item() == scale, "a loss of 1, scaled"
+        scaler.unscale_([weight])
+        # Multiplying by 1 / scale is as good as dividing, and rounds twice, by 6e-8 each time.
+        what = f"a gradient of {scale}, unscaled"
+        assert_close(weight.grad[1], torch.ones(()), rtol=2e-7, what=what)
 
     def test_a_gradient_that_fp16_would_lose_survives(self):
         weight, scaler = nn.Parameter(torch.ones(())), page.LossScaler(init_scale=1024)
@@ -78,6 +86,21 @@ class TestScalerScale(Stage):
         assert page.LossScaler(4.0).unscale_(parameters) is True, "what unscale_ returns"
         gradients, ones = [p.grad for p in parameters], [torch.ones(shape) for shape in shapes]
         assert_same_bits(gradients, ones, what="gradients of 4, unscaled by 4")
+
+    def test_gradients_may_be_transposed_views_of_one_tensor(self):
+        parameters = [nn.Parameter(torch.ones(3, 2)) for _ in range(2)]
+        for parameter, piece in zip(parameters, torch.full((2, 2, 3), 4.0), strict=True):
+            parameter.grad = piece.T
+        page.LossScaler(4.0).unscale_(parameters)
+        gradients, ones = [p.grad for p in parameters], [torch.ones(3, 2)] * 2
+        assert_same_bits(gradients, ones, what="gradients of 4, unscaled by 4")
+
+    def test_a_gradient_is_divided_even_after_an_overflow_or_on_a_frozen_weight(self):
+        parameters = with_gradients(math.inf, 4.0, 4.0)
+        parameters[2].requires_grad_(False)
+        page.LossScaler(4.0).unscale_(parameters)
+        found = [p.grad[1].item() for p in parameters[1:]]
+        assert found == [1, 1], "two gradients of 4, unscaled by 4, of which the second is frozen"
 
     @pytest.mark.parametrize("bad", NOT_FINITE)
     @pytest.mark.parametrize(("place", "scale"), [(0, 65536.0), (1, 65536.0), (2, 1.0)])
@@ -112,10 +135,25 @@ class TestScalerSearch(Stage):
             scales.append(scaler.loss_scale)
         assert scales[-2:] == [4, 8], "the scale after steps 1,999 and 2,000"
 
+    def test_each_scaler_counts_its_own_steps(self):
+        scalers = [page.LossScaler(4.0, growth_interval=2) for _ in range(2)]
+        for scaler in scalers:
+            scaler.update(True)
+        assert [s.loss_scale for s in scalers] == [4, 4], "two scales, after one step of each"
+
     def test_the_scale_can_grow_far_beyond_the_range_of_fp16(self):
-        scaler = page.LossScaler(2.0**40, growth_interval=1)
+        scaler = page.LossScaler(2.0**100, growth_interval=1)
         scaler.update(True)
-        assert scaler.loss_scale == 2.0**41, "a scale of 2**40, after it has grown"
+        assert scaler.loss_scale == 2.0**101, "a scale of 2**100, after it has grown"
+
+    def test_a_scale_that_the_caller_has_set_can_fall_all_the_way_to_1_and_recover(self):
+        scaler = page.LossScaler(growth_interval=1)
+        scaler.loss_scale = 2.0**60
+        for _ in range(60):
+            scaler.update(False)
+        assert scaler.loss_scale == 1, "a scale that was set to 2**60, after 60 overflows"
+        scaler.update(True)
+        assert scaler.loss_scale == 2, "a scale of 1, after it has grown"
 
     @pytest.mark.parametrize("init_scale", [2.0, 1.5])
     def test_an_overflow_at_a_scale_of_1_or_less_is_an_error(self, init_scale):

@@ -59,17 +59,26 @@ class TestMastersCopies(Stage):
     def test_buffers_and_integers_are_left_alone(self):
         model = Stack(depth=1)
         model.count = nn.Parameter(torch.tensor(1), requires_grad=False)
+        model.blocks[0].register_buffer("position", torch.tensor(2049.0, dtype=torch.float64))
+        before = {name: buffer.clone() for name, buffer in model.named_buffers()}
         page.MasterWeights(model, torch.float16)
-        assert model.offset.dtype == torch.float32, "a buffer's type"
+        assert_same_bits(dict(model.named_buffers()), before, what="the buffers, and the old ones")
         assert model.count.dtype == torch.int64, "an integer parameter's type"
 
     def test_norms_embeddings_and_scalars_are_no_exception(self):
-        model = Tagger()
+        model = Tagger(width=1)
         shapes = [weight.shape for weight in model.parameters()]
         masters = page.MasterWeights(model, torch.float16)
         assert [p.shape for p in masters.parameters()] == shapes, "the masters' shapes"
         others = [name for name, p in model.named_parameters() if p.dtype != torch.float16]
         assert others == [], "the weights that are not in fp16"
+
+    @pytest.mark.parametrize("old_type", [torch.bfloat16, torch.float64], ids=str)
+    def test_the_model_need_not_start_in_fp32(self, old_type):
+        model = Scale().to(old_type)
+        [master] = page.MasterWeights(model, torch.float16).parameters()
+        assert model.weight.dtype == torch.float16, "the weight's type"
+        assert master.dtype == torch.float32, "the master's type"
 
     @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
     def test_a_master_is_an_fp32_copy_even_if_the_weight_keeps_its_type(self, dtype):
@@ -108,9 +117,11 @@ class TestMastersGradients(Stage):
         model = Scale()
         [master] = page.MasterWeights(model, torch.bfloat16).parameters()
         expected = torch.full((4,), gradient)
-        for backward, term in enumerate([gradient, 0.0], start=1):
-            model(torch.tensor(term)).backward()
-            what = f"the master's gradient after backward {backward}, with {term} as the last term"
+        for terms in ([gradient], [gradient, 0.0], [0.0, gradient]):
+            master.grad = None
+            for term in terms:
+                model(torch.tensor(term)).backward()
+            what = f"the master's gradient, after micro-batches with the gradients {terms}"
             assert_close(master.grad, expected, rtol=0, equal_nan=True, what=what)
 
     def test_a_weight_that_backward_does_not_reach_leaves_its_master_without_a_gradient(self):
@@ -119,13 +130,22 @@ class TestMastersGradients(Stage):
         models[0](torch.ones(4)).backward()
         assert unused.grad is None, "the gradient of an unused weight's master"
 
-    def test_a_gradient_that_is_changed_in_place_stays_changed(self):
+    def test_a_gradient_that_is_changed_in_place_or_replaced_stays_changed(self):
         model = Scale()
         [master] = page.MasterWeights(model, torch.float16).parameters()
         model(torch.tensor(8.0)).backward()
         master.grad.div_(4)
         model(torch.tensor(1.0)).backward()
         assert master.grad.tolist() == [3] * 4, "the master's gradient, which is 8 / 4 + 1"
+        master.grad = torch.full((4,), 5.0)
+        model(torch.tensor(1.0)).backward()
+        assert master.grad.tolist() == [6] * 4, "the master's gradient, which was set to 5, plus 1"
+
+    def test_a_model_in_eval_mode_has_gradients_too(self):
+        model = Scale().eval()
+        [master] = page.MasterWeights(model, torch.float16).parameters()
+        model(torch.ones(4)).backward()
+        assert_same_bits(master.grad, torch.ones(4), what="the master's gradient")
 
     def test_a_later_hook_on_the_weight_finds_the_gradient_on_the_master(self):
         model, seen = Scale(), []
@@ -178,6 +198,15 @@ class TestMastersStep(Stage):
             expected = torch.full((4,), 1 - step * 2**-13).to(dtype)
             what = f"the weights after {step} updates of -2**-13, and the exact sum rounded"
             assert_same_bits(model.weight, expected, what=what)
+
+    def test_whatever_is_written_to_a_masters_data_is_rounded_even_to_infinity(self):
+        model = Scale()
+        masters = page.MasterWeights(model, torch.float16)
+        [master] = masters.parameters()
+        for value, rounded in [(2049.0, 2048.0), (1e6, math.inf), (3.0, 3.0)]:
+            master.data.fill_(value)
+            masters.copy_to_model()
+            assert model.weight.tolist() == [rounded] * 4, f"fp16 weights, from a master of {value}"
 
     def test_each_master_goes_to_its_own_weight_past_frozen_and_tied_ones(self):
         model, stock = Stack(tied=True), Stack(tied=True)
