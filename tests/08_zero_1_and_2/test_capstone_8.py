@@ -81,8 +81,8 @@ def measured_steps(stage, dtype=None):
     return phases
 
 
-def assert_no_full_gradients_pile_up(phases, weight_bytes):
-    for step in range(1, STEPS + 1):
+def assert_no_full_gradients_pile_up(phases, weight_bytes, passes=STEPS):
+    for step in range(1, passes + 1):
         when, allowed = f"backward {step}", weight_bytes + MODEL_BYTES + 7 * BLOCK_BYTES
         why = "the weights, this rank's shards and their gradients, and seven blocks"
         assert_at_most(phases.peak[when], allowed, f"during {when}", why)
@@ -204,14 +204,32 @@ class TestZero2Stage2(Stage):
         for phases in on_ranks(2, measured_steps, 2):
             assert_no_full_gradients_pile_up(phases, MODEL_BYTES)
 
+    def test_none_pile_up_with_a_tied_weight_frozen_biases_and_two_micro_batches(self, on_ranks):
+        def run():
+            with memory_by_phase() as phases:
+                stack = Stack(**DEEP, tied=True)
+                for block in stack.blocks:
+                    block.linear.bias.requires_grad_(False)
+                zero = page.Zero2(stack, stack.blocks)
+                phases.end("wrapping")
+                for index in (1, 2):
+                    stack(stack.batch(index)).backward()
+                    phases.end(f"backward {index}")
+                zero.reduce_scatter()
+            return phases
+
+        for phases in on_ranks(2, run):
+            assert_no_full_gradients_pile_up(phases, MODEL_BYTES, passes=2)
+
 
 class TestZero2Half(Stage):
     @pytest.mark.parametrize("stage", [2, 1])
-    def test_shards_are_masters_and_the_mean_is_taken_in_fp32(self, on_ranks, stage):
+    @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+    def test_shards_are_masters_and_the_mean_is_taken_in_fp32(self, on_ranks, stage, dtype):
         def run():
             scale = Scale()
-            scale.weight.data += 2**-12  # which fp16 cannot hold
-            zero = page.Zero2(scale, [], compute_dtype=torch.float16, stage=stage)
+            scale.weight.data += 2**-12  # which neither type can hold
+            zero = page.Zero2(scale, [], compute_dtype=dtype, stage=stage)
             for gradients in [(2048.0, 1.0), (-1024.0, -1024.0), (0.5, 0.5)]:
                 scale(torch.tensor(gradients[dist.get_rank()])).backward()
                 zero.reduce_scatter()
@@ -220,22 +238,44 @@ class TestZero2Half(Stage):
                 zero.all_gather()
             return scale.weight
 
-        what = "the fp16 weight after three steps that take 1 from its master of 1 + 2**-12"
-        assert_same_bits(on_ranks(2, run), [torch.full((4,), 2**-12).half()] * 2, what=what)
+        what = "the half weight after three steps that take 1 from its master of 1 + 2**-12"
+        assert_same_bits(on_ranks(2, run), [torch.full((4,), 2**-12).to(dtype)] * 2, what=what)
+
+    def test_the_smallest_gradient_is_not_lost_in_the_division(self, on_ranks):
+        def run():
+            scale = Scale()
+            zero = page.Zero2(scale, [], compute_dtype=torch.float16)
+            scale(torch.tensor(2.0**-24)).backward()
+            zero.reduce_scatter()
+            return norm_over_ranks(zero.parameters())
+
+        what = "the norm of four gradients of 2**-24, half of which is 0 in fp16"
+        assert on_ranks(2, run) == [2**-23] * 2, what
 
     def test_frozen_weights_get_the_type_too_and_buffers_do_not(self, on_ranks):
         def run():
             stack = Stack(depth=1)
             stack.gain.requires_grad_(False)
             page.Zero2(stack, stack.blocks, compute_dtype=torch.bfloat16)
-            return stack.gain.dtype, stack.offset.dtype
+            return stack.gain.dtype, stack.offset
 
-        what = "the types of a frozen weight and of a buffer"
-        assert on_ranks(2, run)[0] == (torch.bfloat16, torch.float32), what
+        dtype, buffer = on_ranks(2, run)[0]
+        assert dtype == torch.bfloat16, "the type of a frozen weight"
+        assert_same_bits(buffer, Stack(depth=1).offset, what="a buffer after wrapping, and before")
 
     def test_only_the_shards_are_kept_in_fp32(self, on_ranks):
         for phases in on_ranks(2, measured_steps, 2, torch.bfloat16):
             assert_no_full_gradients_pile_up(phases, MODEL_BYTES / 2)
+
+    def test_no_shard_keeps_its_full_fp32_weight_alive_at_stage_1(self, on_ranks):
+        def run():
+            stack = Stack(**DEEP)
+            zero = page.Zero2(stack, stack.blocks, compute_dtype=torch.bfloat16, stage=1)
+            storages = [shard.untyped_storage() for shard in zero.parameters()]
+            return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+        half = pytest.approx(MODEL_BYTES / 2, rel=0.05)
+        assert on_ranks(2, run) == [half] * 2, "the bytes in the shards' storages"
 
 
 class TestZero2Clip(Stage):
@@ -251,6 +291,17 @@ class TestZero2Clip(Stage):
 
         what = "the norm returned, and the shard's gradient afterwards"
         assert_same_in_fp32(on_ranks(2, run), [(5.0, gradient) for gradient in after], what=what)
+
+    def test_a_rank_may_have_no_gradient_at_all(self, on_ranks):
+        def run():
+            shards = [torch.nn.Parameter(torch.ones(1)) for _ in range(2)]
+            if dist.get_rank() == 1:
+                shards[1].grad = torch.tensor([0.5])
+            norm = page.clip_grad_norm_(shards, 0.25)
+            return float(norm), [shard.grad.item() for shard in shards if shard.grad is not None]
+
+        what = "the norm returned, and the gradients after clipping the only one from 0.5 to 0.25"
+        assert_same_in_fp32(on_ranks(2, run), [(0.5, []), (0.5, [0.25])], what=what)
 
     @pytest.mark.parametrize("gradient", [2.0**-30, 0.0])
     def test_a_tiny_gradient_is_left_as_it_is(self, on_ranks, gradient):

@@ -113,14 +113,18 @@ class TestZero3Shards(Stage):
             what = "the full state dict, and that of rank 0's plain model"
             assert_same_bits(dict(state), dict(Stack().state_dict()), what=what)
 
-    def test_the_full_state_dict_is_made_from_the_shards_as_they_are_now(self, on_ranks):
+    def test_each_full_state_dict_has_the_shards_and_buffers_as_they_are_now(self, on_ranks):
         def run():
-            model = page.Zero3(Scale(), [])
-            for shard in model.parameters():
-                shard.data.mul_(3)
-            return model.full_state_dict()["weight"].tolist()
+            scale = Scale()
+            scale.register_buffer("count", torch.ones(()))
+            model = page.Zero3(scale, [])
+            model.full_state_dict()
+            for tensor in [*model.parameters(), scale.count]:
+                tensor.data.mul_(3)
+            return {name: tensor.tolist() for name, tensor in model.full_state_dict().items()}
 
-        assert on_ranks(2, run) == [[3] * 4] * 2, "a weight of ones, after tripling its shards"
+        what = "a second full state dict, after tripling the shards and a buffer, which were ones"
+        assert on_ranks(2, run) == [{"weight": [3] * 4, "count": 3}] * 2, what
 
     def test_a_shards_dim_tells_whether_it_is_of_a_matrix(self, on_ranks):
         def run():
@@ -177,6 +181,18 @@ class TestZero3Forward(Stage):
         what = "whether the wrapped model still has parameters, and the sum of its four weights"
         assert on_ranks(2, run) == [(True, 4)] * 2, what
 
+    def test_eval_and_train_reach_the_model(self, on_ranks):
+        def run():
+            stack, model = build(depth=1)
+            dropout = stack.blocks[0].dropout
+            model.eval()
+            after_eval = dropout.training
+            model.train()
+            return after_eval, dropout.training
+
+        what = "whether a dropout is on after the wrapper's eval(), and after its train()"
+        assert on_ranks(2, run)[0] == (False, True), what
+
 
 class TestZero3Backward(Stage):
     def test_gradients_of_1_and_3_become_2(self, on_ranks):
@@ -202,6 +218,17 @@ class TestZero3Backward(Stage):
         what = "the norm of four gradients of 3 on three ranks, if empty tensors hold NaN"
         assert on_ranks_with_nan(on_ranks, 3, run) == [6] * 3, what
 
+    def test_a_forward_may_have_no_backward_and_a_model_may_learn_in_eval_mode(self, on_ranks):
+        def run(wrap):
+            stack = Stack(depth=2).eval()
+            model = page.Zero3(stack, stack.blocks) if wrap else stack
+            model(stack.batch(0))
+            model(stack.batch(1)).backward()
+            torch.optim.SGD(model.parameters(), lr=0.1).step()
+            return dict(model.full_state_dict() if wrap else model.state_dict())
+
+        assert_same_in_fp32(on_ranks(2, run, True)[0], run(False), what=STEPPED)
+
     def test_two_models_may_run_forward_twice_and_evaluate_before_any_backward(self, on_ranks):
         def run(wrap):
             stacks = [Stack(depth=2, seed=seed) for seed in range(2)]
@@ -222,6 +249,22 @@ class TestZero3Backward(Stage):
 class TestZero3Memory(Stage):
     def test_only_a_few_units_are_ever_full_at_the_third_step_as_at_the_first(self, on_ranks):
         assert_saves_memory(on_ranks, STEPS)
+
+    def test_the_weights_outside_the_units_are_freed_too(self, on_ranks):
+        def run():
+            with memory_by_phase() as phases:
+                stack = Stack(**DEEP)
+                model = page.Zero3(stack, [])
+                model(stack.batch(0)).backward()
+                phases.end("backward")
+                with torch.no_grad():
+                    model(stack.batch(1))
+                phases.end("evaluation")
+            return phases.left
+
+        for when, alive in on_ranks(2, run)[0].items():
+            why = "this rank's shards, their gradients and nine blocks"
+            assert_at_most(alive, 2 * SHARDS + 9 * BLOCK_BYTES, f"after {when}, with no units", why)
 
     def test_it_still_learns_what_one_process_would(self, on_ranks):
         assert_same_in_fp32(on_ranks(2, trained)[0], trained_alone(2), what=LEARNED)
@@ -259,36 +302,48 @@ class TestZero3Tied(Stage):
 
 
 class TestZero3Half(Stage):
-    def test_the_model_computes_in_the_compute_type_and_its_inputs_are_cast(self, on_ranks):
+    @pytest.mark.parametrize("given", [torch.float32, torch.float64], ids=str)
+    def test_the_model_computes_in_the_compute_type_and_its_inputs_are_cast(self, on_ranks, given):
         def run():
             layers = nn.Sequential(nn.Linear(2, 2))
             embedding = nn.Embedding(2, 2)
             return [
-                page.Zero3(layers, layers, torch.bfloat16)(torch.ones(2)).dtype,
+                page.Zero3(layers, layers, torch.bfloat16)(torch.ones(2, dtype=given)).dtype,
                 page.Zero3(embedding, [], torch.float16)(torch.tensor([1])).dtype,
             ]
 
         what = "the types of the results of a layer in bf16, and of an embedding in fp16"
         assert on_ranks(2, run)[0] == [torch.bfloat16, torch.float16], what
 
-    def test_a_buffer_keeps_its_type(self, on_ranks):
+    def test_a_buffer_keeps_its_type_and_value(self, on_ranks):
         def run():
             _, model = build(dtype=torch.bfloat16, depth=1)
-            return model.full_state_dict()["offset"].dtype
+            return model.full_state_dict()["offset"]
 
-        assert on_ranks(2, run)[0] == torch.float32, "the type of a buffer in the full state dict"
+        what = "a buffer in the full state dict, and in the plain model"
+        assert_same_bits(on_ranks(2, run)[0], Stack(depth=1).offset, what=what)
 
-    def test_shards_are_masters_and_the_mean_is_taken_in_fp32(self, on_ranks):
+    @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+    def test_shards_are_masters_and_the_mean_is_taken_in_fp32(self, on_ranks, dtype):
         def run():
             scale = Scale()
-            scale.weight.data += 2**-12  # which fp16 cannot hold
-            model = page.Zero3(scale, [], compute_dtype=torch.float16)
+            scale.weight.data += 2**-12  # which neither type can hold
+            model = page.Zero3(scale, [], compute_dtype=dtype)
             model(torch.tensor([2048.0, 1.0][dist.get_rank()])).backward()  # nor their sum
             torch.optim.SGD(model.parameters(), lr=1).step()
             return model.full_state_dict()["weight"]
 
         what = "a master of 1 + 2**-12, after a step by the mean of 2,048 and 1"
         assert_same_bits(on_ranks(2, run), [torch.full((4,), 1 + 2**-12 - 1024.5)] * 2, what=what)
+
+    def test_the_smallest_gradient_is_not_lost_in_the_division(self, on_ranks):
+        def run():
+            model = page.Zero3(Scale(), [], compute_dtype=torch.float16)
+            model(torch.tensor(2.0**-24)).backward()
+            return norm_over_ranks(model.parameters())
+
+        what = "the norm of four gradients of 2**-24, half of which is 0 in fp16"
+        assert on_ranks(2, run) == [2**-23] * 2, what
 
     def test_gathering_in_half_precision_sends_half_the_bytes(self, on_ranks):
         @torch.no_grad()
