@@ -13,7 +13,10 @@ LOSS_SCALE = 8.0
 
 
 class Block(nn.Module):
-    """Its dropout draws before anything is saved. It saves floats, booleans and integers."""
+    """It saves floats, booleans, integers and a view.
+
+    Its dropout draws before anything is saved, and in `eval()` mode too.
+    """
 
     def __init__(self, width, dropout):
         super().__init__()
@@ -22,11 +25,11 @@ class Block(nn.Module):
         self.made = {}  # weak references, which tell whether anyone else holds a tensor
 
     def forward(self, x, order=None, gain=1.0):
-        mask = torch.rand(x.shape) >= (self.dropout if self.training else 0)
+        mask = torch.rand(x.shape) >= self.dropout
         hidden = self.linear(x * mask).tanh()
         for name, tensor in {"dropout mask": mask, "activation": hidden}.items():
             self.made[name] = StorageWeakRef(tensor.untyped_storage())
-        update = hidden * hidden + self.offset
+        update = hidden * hidden.view_as(x) + self.offset
         return x + gain * (update if order is None else update[order])
 
 
@@ -90,13 +93,13 @@ class Model(nn.Module):
         ]
 
 
-def training_run(call, dtype, micro_batches, overflow, **shape):
+def training_run(call, training, dtype, micro_batches, overflow, **shape):
     """Return all that the run computes, and what any forward left of the blocks' own tensors.
 
     In step 2, one number of the input is `overflow`, unless that is None.
     """
     torch.manual_seed(0)
-    model, found, held = Model(call, **shape), {}, set()
+    model, found, held = Model(call, **shape).train(training), {}, set()
     masters = None if dtype == torch.float32 else mt.MasterWeights(model, dtype)
     trained = {name: p for name, p in (masters or model).named_parameters() if p.requires_grad}
     optimizer = sgd(trained.values())

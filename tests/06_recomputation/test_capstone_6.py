@@ -92,6 +92,22 @@ class TestRecomputeHooks(Stage):
         loss = page.recompute(lambda x: x * weight, torch.tensor(2.0))
         assert torch.autograd.grad(loss, weight)[0].item() == 2, "w's gradient in x * w, at x = 2"
 
+    def test_a_module_is_called_with_its_hooks_in_both_runs(self):
+        x, module = torch.ones(()).requires_grad_(), nn.ReLU()
+        module.register_forward_pre_hook(lambda _, args: -args[0])
+        page.recompute(module, x).backward()
+        assert x.grad.item() == 0, "the gradient of relu(-x) at 1, where a hook adds the minus"
+
+    def test_one_tensor_can_be_several_arguments(self):
+        def gradient_by(call):
+            torch.manual_seed(0)
+            x, attention = torch.rand(3, 2, 4, requires_grad=True), nn.MultiheadAttention(4, 1)
+            # This module takes a shorter path if `query is key`.
+            return torch.autograd.grad(call(attention, x, x, x)[0].sum(), x)
+
+        what = "the gradient of attention(x, x, x), and the plain call's"
+        assert_same_bits(gradient_by(page.recompute), gradient_by(plain), what=what)
+
     def test_the_function_runs_twice_in_all_and_once_under_no_grad(self):
         runs, x = [], torch.ones(2, requires_grad=True)
 
@@ -137,11 +153,27 @@ class TestRecomputeMemory(Stage):
                 phases.peak[when], allowed, when, "the arguments and one call. Is a graph kept?"
             )
 
+    def test_backward_frees_each_activation_of_a_call_as_it_goes(self):
+        def fn(x):
+            first = x.tanh()
+            first.register_hook(lambda _: phases.end("all but one layer"))
+            return nn.Sequential(*[nn.Tanh()] * LAYERS)(first)
+
+        with memory_by_phase() as phases:
+            page.recompute(fn, torch.ones(ROWS, WIDTH, requires_grad=True)).sum().backward()
+        when, why = "with one layer of backward to go", "the argument, that layer and two gradients"
+        assert_at_most(phases.left["all but one layer"], 4.5 * ACTIVATION, when, why)
+
     def test_nothing_is_left_after_backward_though_the_loss_is_kept(self):
         phases = measured_steps()
         for step in range(1, STEPS + 1):
             when = f"backward {step}"
             assert_at_most(phases.left[when], 1.5 * ACTIVATION, f"after {when}", "the weights")
+
+    def test_the_gradients_do_not_hold_a_graph(self):
+        x = torch.ones((), requires_grad=True)
+        [gradient] = torch.autograd.grad(page.recompute(torch.mul, x, x), x)
+        assert not gradient.requires_grad, "autograd was left on after the second run"
 
     def test_a_retained_graph_does_not_keep_the_second_run(self):
         with memory_by_phase() as phases:
@@ -187,19 +219,33 @@ SECOND_RUNS = {
     "saves fewer tensors": lambda x: x + 1,
     "saves another shape": lambda x: x[:1].sin(),
     "saves as many numbers in another shape": lambda x: x.view(2, 1).sin().view(2),
-    "saves another dtype": lambda x: x.half().sin(),
+    "saves another dtype": lambda x: x.half().sin().float(),
 }
 
 
 class TestRecomputeChecks(Stage):
-    @pytest.mark.parametrize("changed", ["argument", "keyword argument", "weight"])
+    @pytest.mark.parametrize(
+        "changed", ["argument", "integer argument", "keyword argument", "weight", "frozen weight"]
+    )
     def test_a_change_in_place_before_backward_is_an_error(self, changed):
-        x, y, weight = torch.ones(2), torch.ones(2), torch.ones(2, requires_grad=True)
-        loss = page.recompute(lambda x, y: ((x + y) * weight.sin()).sum(), x, y=y)
+        x, count, y = torch.ones(2), torch.tensor(1), torch.ones(2)
+        weight, frozen = torch.ones(2, requires_grad=True), torch.ones(2)
+
+        def fn(x, count, y):
+            return ((x + count + y) * weight.sin() * frozen).sum()
+
+        loss = page.recompute(fn, x, count, y=y)
+        tensors = {"argument": x, "integer argument": count, "keyword argument": y}
+        tensors |= {"weight": weight, "frozen weight": frozen}
         with torch.no_grad():
-            {"argument": x, "keyword argument": y, "weight": weight}[changed].add_(1)
+            tensors[changed].add_(1)
         with pytest.raises(RuntimeError):
             loss.backward()
+
+    def test_a_function_that_changes_its_own_argument_is_an_error(self):
+        weight = torch.ones((), requires_grad=True)
+        with pytest.raises(RuntimeError):  # in forward already, if you like
+            page.recompute(lambda x: (x.mul_(2) + 1) * weight, torch.ones(())).backward()
 
     def test_a_change_in_place_between_two_backwards_is_an_error(self):
         x, weight = torch.ones(()), torch.ones((), requires_grad=True)
@@ -217,7 +263,8 @@ class TestRecomputeChecks(Stage):
     @pytest.mark.parametrize("second_run", SECOND_RUNS)
     def test_a_second_run_that_saves_other_tensors_is_an_error(self, second_run):
         runs = iter([torch.sin, SECOND_RUNS[second_run]])
-        loss = page.recompute(lambda x: next(runs)(x), torch.ones(2, requires_grad=True)).sum()
+        x = torch.ones(2, requires_grad=True)
+        loss = page.recompute(lambda x: next(runs)(x).sum().exp(), x)
         with pytest.raises(RuntimeError):
             loss.backward()
 
@@ -235,7 +282,7 @@ class TestRecomputeChecks(Stage):
 
 
 PLAIN_RUN = {"calls": ["one argument"], "width": 3, "dropout": 0.0, "tied": False, "frozen": False}
-PLAIN_RUN |= {"dtype": torch.float32, "micro_batches": 1, "overflow": None}
+PLAIN_RUN |= {"dtype": torch.float32, "micro_batches": 1, "overflow": None, "training": True}
 
 
 class TestRecomputeRun(Stage):
@@ -246,6 +293,7 @@ class TestRecomputeRun(Stage):
     @example(**PLAIN_RUN | {"calls": ["keywords alone", "no argument"]})
     @example(**PLAIN_RUN | {"calls": ["nested arguments", "nested results"]})
     @example(**PLAIN_RUN | {"calls": ["inside another"], "dropout": 0.5})
+    @example(**PLAIN_RUN | {"training": False, "dropout": 0.5})
     @given_runs(
         60,
         calls=st.lists(st.sampled_from(list(CALLS)), min_size=1, max_size=3),
@@ -253,6 +301,7 @@ class TestRecomputeRun(Stage):
         dropout=st.sampled_from([0.0, 0.5]),
         tied=st.booleans(),
         frozen=st.booleans(),
+        training=st.booleans(),
         dtype=dtypes,
         micro_batches=st.integers(1, 2),
         overflow=st.sampled_from([None, inf, nan]),

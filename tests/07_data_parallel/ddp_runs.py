@@ -36,7 +36,10 @@ class Model(nn.Module):
         self.gain = nn.Parameter(torch.rand(()) + 0.5)
         self.blocks = nn.ModuleList(Block(width, dropout=0.0) for _ in range(3))
         self.register_buffer("offset", torch.rand(()), persistent=False)
-        self.register_buffer("counter", torch.tensor(2**40 + 1 + seed))  # too long for a float
+        # No float, not even in fp64, has enough digits for this counter.
+        self.blocks[0].register_buffer("counter", torch.tensor(2**60 + 1 + seed))
+        transposed = self.blocks[0].linear.weight
+        transposed.data = transposed.data.T  # so neither it nor its gradient is contiguous
         if tied:
             self.blocks[2].linear.weight = self.blocks[0].linear.weight
         self.blocks[1].requires_grad_(not frozen)

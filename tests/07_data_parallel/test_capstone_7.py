@@ -2,6 +2,7 @@
 
 from contextlib import nullcontext, suppress
 from math import inf, nan
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -82,6 +83,14 @@ class TestDdpBroadcast(Stage):
         what = "the result of a module that returns its args and kwargs"
         assert on_ranks(2, run) == [((1, [2, None]), {"name": "three"})] * 2, what
 
+    def test_a_call_runs_the_hooks_of_the_module(self, on_ranks):
+        def run():
+            scale = Scale()
+            scale.register_forward_hook(lambda _module, _inputs, output: -output)
+            return page.DataParallel(scale)(torch.ones(())).item()
+
+        assert on_ranks(2, run) == [-4, -4], "a result of 4, which a forward hook negates"
+
     def test_the_module_is_a_submodule_of_the_wrapper(self, on_ranks):
         def run():
             return [name for name, _ in page.DataParallel(Scale()).named_parameters()]
@@ -124,6 +133,18 @@ class TestDdpMean(Stage):
 
         assert on_ranks(2, run) == [False] * 2, "whether the mean gradient is finite"
 
+    def test_every_backward_takes_the_mean_whatever_holds_the_loss_and_in_eval_too(self, on_ranks):
+        def run():
+            weights, found = Weights(a=1.0), []
+            model = page.DataParallel(weights).eval()
+            result = model(lambda w: SimpleNamespace(loss=w.a * (1 + 2 * dist.get_rank())))
+            for _ in range(2):
+                result.loss.backward(retain_graph=True)
+                found.append(weights.a.grad.item())
+            return found
+
+        assert on_ranks(2, run) == [[2, 4]] * 2, "the gradient after each backward of one forward"
+
     def test_a_frozen_parameter_is_left_alone(self, on_ranks):
         def run():
             weights = Weights(a=1.0, b=1.0)
@@ -149,9 +170,9 @@ class TestDdpMean(Stage):
         assert on_ranks(2, run) == [[4, 40]] * 2, "the two models' gradients after both backwards"
 
 
-def count_collectives(bucket_bytes):
+def count_collectives(bucket_bytes, dtype=torch.float32):
     """Count those of the last step: until backward reaches the first block, and in all."""
-    stack, early = Stack(**DEEP), []
+    stack, early = Stack(**DEEP).to(dtype), []
     model = page.DataParallel(stack, bucket_bytes=bucket_bytes)
 
     def watch(_module, _inputs, output):
@@ -170,6 +191,27 @@ class TestDdpBuckets(Stage):
         assert in_all >= 5, "the collectives for 24 blocks in buckets of 4"
         assert in_all <= 8, "the collectives for 24 blocks in buckets of 4"
         assert early >= 4, "the collectives started when backward reached the first block"
+
+    def test_a_bucket_holds_twice_as_many_gradients_of_half_the_size(self, on_ranks):
+        _, in_all = on_ranks(2, count_collectives, 4 * BLOCK_BYTES, torch.bfloat16)[0]
+        assert 3 <= in_all <= 4, "the collectives for 24 bf16 blocks in buckets of 8"
+
+    def test_backward_goes_on_while_its_first_bucket_waits_for_a_late_rank(self, on_ranks):
+        def loss(w):
+            early = w.a * 1
+            if dist.get_rank() == 0:  # backward comes here once b's gradient is finished
+                early.register_hook(lambda _: dist.send(torch.zeros(1), dst=1))
+            return early * w.b * dist.get_rank()
+
+        def run():
+            weights = Weights(a=1.0, b=1.0)
+            result = page.DataParallel(weights, bucket_bytes=1)(loss)
+            if dist.get_rank() == 1:
+                dist.recv(torch.zeros(1), src=0)
+            result.backward()
+            return weights.b.grad.item()
+
+        assert on_ranks(2, run) == [0.5, 0.5], "the mean of the gradients 0 and 1"
 
     @pytest.mark.parametrize("bucket_bytes", [1, 100])
     def test_the_size_of_a_bucket_does_not_change_what_is_learned(self, on_ranks, bucket_bytes):
@@ -203,6 +245,18 @@ class TestDdpAccumulate(Stage):
 
         what = "for each step, the bytes sent under no_sync and the final gradient"
         assert on_ranks(2, run) == [[(0, 11)] * STEPS] * 2, what
+
+    def test_no_sync_holds_for_an_earlier_forward_and_after_an_inner_no_sync(self, on_ranks):
+        def run():
+            model = page.DataParallel(Scale())
+            loss = model(torch.ones(()))
+            with mt.measure_traffic() as traffic, model.no_sync():
+                with model.no_sync():
+                    pass
+                loss.backward()
+            return traffic.sent
+
+        assert on_ranks(2, run) == [0, 0], "the bytes sent by a backward inside no_sync"
 
     def test_no_sync_ends_even_if_its_block_raises(self, on_ranks):
         def run():
