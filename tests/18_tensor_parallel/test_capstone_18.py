@@ -1,6 +1,8 @@
 """The stages of minitrain/simple/tensor_parallel.py."""
 
 import copy
+import gc
+import weakref
 from functools import partial
 from itertools import combinations, product
 
@@ -27,6 +29,18 @@ def assert_pairs_agree(pairs, what):
     """Each rank has returned its own result, and what it should be."""
     ours, unsplit = zip(*pairs, strict=True)
     assert_same_in_float64(PerRank(ours), list(unsplit), what=what)
+
+
+def still_in_memory(module, split):
+    """Call `split()`, and name the module's former matrices that something keeps alive."""
+    former = {
+        name: (weakref.ref(weight.untyped_storage()), weight.nbytes)
+        for name, weight in module.named_parameters()
+        if weight.dim() == 2
+    }
+    split()
+    gc.collect(1)  # a cycle that `split` has left behind is young, and no leak
+    return [name for name, (memory, size) in former.items() if memory() and memory().size() == size]
 
 
 def there_and_back(function, group=None, rows=2):
@@ -180,6 +194,25 @@ class TestTpLayers:
         what = "the rows that a rank keeps of two parts, which are rows 0 to 2 and 3 to 5"
         assert_same_bits(on_ranks(2, run), [[0.0, 1.0, 3.0, 4.0], [2.0, 5.0]], what=what)
 
+    def test_the_rows_inputs_are_not_cut_into_parts(self, on_ranks):
+        def run():
+            torch.manual_seed(0)
+            mlp = nn.Sequential(nn.Linear(3, 8), nn.GLU(), nn.Linear(4, 3)).double()
+            whole = mlp(x := torch.ones(3).double()).detach()
+            page.split_layers(mlp, [mlp[0]], mlp[2], parts=2)
+            return mlp(x).detach(), whole
+
+        what = "the result of an MLP whose gate and up are one layer of 2 parts, split and unsplit"
+        assert_pairs_agree(on_ranks(2, run), what)
+
+    def test_nothing_keeps_the_unsplit_weights_alive(self, on_ranks):
+        def run():
+            mlp = Gated(bias=False)
+            split = partial(page.split_layers, mlp, [mlp.gate, mlp.up], mlp.down)
+            return still_in_memory(mlp, split)
+
+        assert on_ranks(2, run) == [[], []], "the whole weights that are still in memory"
+
     def test_the_module_still_takes_keyword_arguments(self, on_ranks):
         def run():
             x = torch.ones(4, dtype=torch.float64)
@@ -238,9 +271,8 @@ class TestTpVocabulary:
             torch.manual_seed(0)
             whole, tokens = nn.Embedding(7, 3, padding).double(), torch.arange(14).view(2, 7) % 7
             ours, upstream = copy.deepcopy(whole), torch.randn(2, 7, 3).double()
-            page.split_embedding(ours)
-            held = ours.weight.untyped_storage().nbytes()
-            assert held == ours.weight.nbytes, "your slice keeps the whole table in memory"
+            kept = still_in_memory(ours, partial(page.split_embedding, ours))
+            assert not kept, "the whole table is still in memory, through a view or a variable"
             for embedding in (ours, whole):
                 embedding(tokens).backward(upstream)
             return (
@@ -290,7 +322,11 @@ class TestTpVocabulary:
         what = "the losses and the gradient of this rank's logits, and F.cross_entropy's"
         assert_pairs_agree(on_ranks(world_size, both_losses, logits, targets), what)
 
-    @pytest.mark.parametrize("logits", [[-1001, -1002, -1003, -1000], [1, 2, -torch.inf, 0]])
+    @pytest.mark.parametrize(
+        "logits",
+        [[-1001, -1002, -1003, -1000], [1, 2, -torch.inf, 0], [1, 2, -torch.inf, -torch.inf]],
+        ids=str,
+    )
     def test_logits_may_be_far_below_zero(self, on_ranks, logits):
         logits, targets = torch.tensor([logits]).double(), torch.tensor([1])
         what = "the loss for target 1 and the gradient of this rank's logits, and F.cross_entropy's"
@@ -313,19 +349,31 @@ class TestTpVocabulary:
     def test_only_the_group_takes_part(self, on_ranks):
         def run():
             size = 1000.0 * (dist.get_rank() % 2)  # so that the other group's largest would do harm
+            logits = torch.full((1, 2), size).double()
             with even_and_odd_ranks() as group:
-                loss = page.split_cross_entropy(
-                    torch.full((1, 2), size), torch.tensor([3]), 4, group
-                )
-            return loss
+                loss = page.split_cross_entropy(logits, torch.tensor([3]), 4, group)
+            return loss, torch.tensor([4.0]).double().log()
 
         what = "the loss of 4 equal logits, in a group of two of the four ranks, and log 4"
-        assert_same_bits(on_ranks(4, run), [torch.tensor([4.0]).log()] * 4, what=what)
+        assert_pairs_agree(on_ranks(4, run), what)
 
-    def test_half_logits_are_summed_in_fp32(self, on_ranks):
-        logits, targets = torch.zeros(1, 2 * 70_000, dtype=torch.float16), torch.tensor([3])
+    def test_logits_may_be_a_part_of_a_larger_tensor_and_stay_as_they_are(self, on_ranks):
+        def run(logits, targets):
+            given = own(logits, -1).clone()
+            losses = page.split_cross_entropy(given[:, 1:], targets, 7)
+            assert torch.equal(given, own(logits, -1)), "you changed the logits that you were given"
+            return losses, whole_cross_entropy(logits[:, 1:], targets)
+
+        for length in (2, 1):
+            logits, targets = torch.randn(3, 1 + length, 7).double(), torch.randint(7, (3, length))
+            what = f"the losses of logits[:, 1:] for 3 x {length} targets, and F.cross_entropy's"
+            assert_pairs_agree(on_ranks(2, run, logits, targets), what)
+
+    @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+    def test_half_logits_are_summed_in_fp32(self, on_ranks, dtype):
+        logits, targets = torch.zeros(1, 2 * 70_000, dtype=dtype), torch.tensor([3])
         for ours, _ in on_ranks(2, both_losses, logits, targets):
-            what = "the loss of 140,000 equal fp16 logits, and log 140,000 in fp32"
+            what = "the loss of 140,000 equal 16-bit logits, and log 140,000 in fp32"
             assert_same_bits(ours["losses"], torch.tensor([140_000.0]).log(), what=what)
 
     def test_the_logits_do_not_travel(self, on_ranks):
@@ -345,6 +393,14 @@ class TestTpVocabulary:
                 embedding(torch.tensor([token]))
             with pytest.raises(IndexError):
                 page.split_cross_entropy(own(torch.ones(1, 7), 1), torch.tensor([token]), 7)
+
+        on_ranks(2, run)
+
+    def test_minus_100_is_no_token_to_look_up(self, on_ranks):
+        def run():
+            page.split_embedding(embedding := nn.Embedding(7, 3))
+            with pytest.raises(IndexError):
+                embedding(torch.tensor([-100]))
 
         on_ranks(2, run)
 
@@ -417,6 +473,13 @@ class TestTpLlama:
 
         assert_pairs_agree(on_ranks(4, run), AFTER_TRAINING)
 
+    def test_the_slice_of_the_head_has_memory_of_its_own(self, on_ranks):
+        def run():
+            page.split_llama(model := llama(layers=1, tied=False))
+            return model.head.weight.untyped_storage().nbytes() - model.head.weight.nbytes
+
+        assert on_ranks(2, run) == [0, 0], "the bytes that the head keeps alive beyond its slice"
+
     def test_a_block_takes_four_all_reduces(self, on_ranks):
         def collectives(layers):
             page.split_llama(model := llama(layers=layers))
@@ -466,6 +529,17 @@ class TestTpDropout:
             assert not torch.equal(places[a], places[b]), f"{a} had the same masks as {b}"
         assert torch.equal(*drawn), "the ranks' global generators are now out of step"
 
+    def test_the_masks_do_not_depend_on_whether_autograd_is_on(self, on_ranks):
+        """PyTorch's reentrant checkpoint turns it off for the first run, and on for the second."""
+
+        def run(is_on):
+            page.split_llama(model := llama(layers=1, dropout=0.5))
+            with torch.set_grad_enabled(is_on):
+                return model(batch(model.config)[0]).detach()
+
+        what = "the logits in train mode under no_grad, and yours from the same seed without it"
+        assert_same_in_float64(on_ranks(2, run, False), on_ranks(2, run, True), what=what)
+
     def test_an_evaluation_drops_nothing(self, on_ranks):
         def run():
             page.split_llama(model := llama(layers=1, dropout=0.5))
@@ -508,6 +582,13 @@ class TestTpClip:
         expected = {"squared": torch.tensor(49.0).double(), "norm": 7.0, "unclipped": 6.0}
         what = "the norm of gradients of 2 and 3 in two slices and of 6 in a whole weight"
         assert_same_bits(on_ranks(2, run), [expected] * 2, what=what)
+
+    def test_without_any_gradient_the_norm_is_0(self, on_ranks):
+        def run():
+            weights = [nn.Parameter(torch.ones(1))]
+            return [float(page.squared_norm(weights)), float(page.clip_grad_norm_(weights, 1))]
+
+        assert on_ranks(2, run) == [[0, 0]] * 2, "the squared norm and the norm, if no .grad is set"
 
     def test_a_later_call_sees_the_gradients_that_there_are_then(self, on_ranks):
         def run():

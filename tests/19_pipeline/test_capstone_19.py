@@ -126,6 +126,10 @@ class TestPipeTimetable:
             what="the ticks that a step takes under each schedule, and the chapter's formulas",
         )
 
+    def test_a_long_schedule_is_not_taken_for_a_deadlock(self):
+        end = page.timetable(page.gpipe(2, 512))[0, ("B", 511)].stop
+        assert end == 3 * 513, "the ticks that GPipe takes, for 512 micro-batches on two stages"
+
     @pytest.mark.parametrize(
         "lines",
         [
@@ -134,6 +138,7 @@ class TestPipeTimetable:
             ("F0 F1 B0 B1", "F0 B0"),
             ("F0 B0 F0 B0",),
             ("F0 F1 B0",),
+            ("F0 B0", "F0 B0 B0"),
             ("F1 B1",),
             ("F0 B0", "F0 B0 F1 B1"),
             ("F0 W0",),
@@ -170,12 +175,10 @@ def outcome(loss, stage):
     return loss, {name: None if each is None else each.clone() for name, each in found}
 
 
-def two_steps(schedule, frozen=False, group=None):
+def two_steps(schedule, group=None):
     """Return a stage's outcome of each step: from the pipeline, and from one process."""
     rank, count, found, expected = dist.get_rank(group), len(schedule[0]) // 2, {}, {}
     ours, whole = toy_stages(len(schedule)), toy_stages(len(schedule))
-    for model in (ours, whole):
-        model[0].requires_grad_(not frozen)
     pipeline = page.Pipeline(ours[rank], schedule, F.mse_loss, torch.empty(ROWS, WIDTH), group)
     order = [i for kind, i in schedule[rank] if kind == "B"]
     for step in (1, 2):
@@ -296,8 +299,44 @@ class TestPipeRun:
         what = "the mean of fp32 losses of 4,097 and 1, if the boundary is in fp16"
         assert_same_bits(on_ranks(2, run), [2049.0, 2049.0], what=what)
 
-    def test_the_first_stage_may_be_frozen(self, on_ranks):
-        assert_like_one_process(on_ranks(2, two_steps, page.gpipe(2, 2), True))
+    def test_the_losses_themselves_may_be_in_a_half_type(self, on_ranks):
+        def run():
+            x, stage = torch.tensor([[256.0], [1.0]]).bfloat16(), ones_layer().bfloat16()
+            pipeline = page.Pipeline(stage, page.naive(2, 2), lambda y, _: y.sum(), x[:1])
+            pipeline.run(x, x)
+            return pipeline.finish()
+
+        assert on_ranks(2, run) == [128.5, 128.5], "the mean of bf16 losses of 256 and 1"
+
+    @pytest.mark.parametrize("stages", [2, 1])
+    def test_the_first_stage_may_be_frozen(self, on_ranks, stages):
+        def run():
+            stage, x = ones_layer().requires_grad_(dist.get_rank() > 0), torch.full((2, 1), 3.0)
+            pipeline = page.Pipeline(stage, page.gpipe(stages, 2), lambda y, _: y.sum(), x[:1])
+            found = []
+            for _ in range(2):
+                stage.zero_grad()
+                pipeline.run(x, x)
+                pipeline.finish()
+                found.append(None if stage.weight.grad is None else stage.weight.grad.item())
+                stage.requires_grad_()
+            return found
+
+        expected = [[None, 3], [3, 3]][:stages]
+        assert on_ranks(stages, run) == expected, (
+            "the gradient for inputs of 3 in two steps, if stage 0 is frozen in the first alone"
+        )
+
+    def test_a_run_adds_to_a_gradient_that_is_there_already(self, on_ranks):
+        def run():
+            stage, x = ones_layer(), torch.ones(1, 1)
+            pipeline = page.Pipeline(stage, page.naive(2, 1), lambda y, _: y.sum(), x)
+            stage.weight.grad = torch.full((1, 1), 10.0)
+            pipeline.run(x, x)
+            pipeline.finish()
+            return stage.weight.grad.item()
+
+        assert on_ranks(2, run) == [11, 11], "a gradient of 10, after a run whose own is 1"
 
     @pytest.mark.parametrize("middle", ["frozen", "an identity"])
     def test_a_stage_with_nothing_to_train_passes_the_gradient_on(self, on_ranks, middle):
@@ -320,8 +359,13 @@ class TestPipeRun:
 
     @pytest.mark.parametrize(
         ("lines", "rows"),
-        [(["F0 B0"], 2), (["F0 B0 F1 B1", "F0 F1 B0 B1"], 4), (["F0 B0 F1 B1"] * 2, 3)],
-        ids=["too few stages", "a deadlock", "a batch that does not divide"],
+        [
+            (["F0 B0"], 2),
+            (["F0 B0"] * 3, 2),
+            (["F0 B0 F1 B1", "F0 F1 B0 B1"], 4),
+            (["F0 B0 F1 B1"] * 2, 3),
+        ],
+        ids=["too few stages", "too many stages", "a deadlock", "a batch that does not divide"],
     )
     def test_a_mistake_is_refused_before_anything_is_sent(self, on_ranks, lines, rows):
         def run():
@@ -344,9 +388,25 @@ class TestPipeRun:
 
         assert on_ranks(2, run) == [1, 1], "the mean of two losses of 1, after a refused batch"
 
-    @pytest.mark.parametrize("boundary", [torch.ones(ROWS, 7), torch.ones(ROWS, WIDTH).double()])
-    def test_an_output_that_is_unlike_the_boundary_is_refused(self, on_ranks, boundary):
+    def test_a_later_batch_that_does_not_fit_the_boundary_is_refused_too(self, on_ranks):
         def run():
+            stage, x = ones_layer(), torch.ones(2, 1)
+            pipeline = page.Pipeline(stage, page.naive(2, 1), lambda y, _: y.sum(), x)
+            pipeline.run(x, x)
+            if dist.get_rank() == 0:  # stage 1 would wait for an output that never comes
+                with pytest.raises(ValueError):
+                    pipeline.run(x[:1], x[:1])
+            return {"loss": pipeline.finish(), "gradient": stage.weight.grad.item()}
+
+        what = "the means of one batch that gives 2, and of a smaller one that stage 0 refused"
+        assert_same_bits(on_ranks(2, run), [{"loss": 2.0, "gradient": 2.0}] * 2, what=what)
+
+    @pytest.mark.parametrize(
+        ("shape", "dtype"), [((WIDTH, ROWS), torch.float32), ((ROWS, WIDTH), torch.float64)]
+    )
+    def test_an_output_that_is_unlike_the_boundary_is_refused(self, on_ranks, shape, dtype):
+        def run():
+            boundary = torch.empty(shape, dtype=dtype)
             pipeline = page.Pipeline(toy_stages(1), page.naive(2, 1), F.mse_loss, boundary)
             with nullcontext() if dist.get_rank() else pytest.raises(ValueError):
                 dist.get_rank() or pipeline.run(*toy_batch(1))
