@@ -912,7 +912,7 @@ tree_leaves((args, kwargs))
 # |---|---|---|
 # | `__init__` | notes the call, the arguments' versions and the random state, before the first run | 2, 4, 5 |
 # | `pack` | notes a description, and returns a number | 2, 5 |
-# | `unpack` | runs again and checks, if the number is missing; then pops the tensor | 2, 3 |
+# | `unpack` | runs again and checks, if the number is missing; checks a tensor that has waited; then pops it | 2, 3, 5 |
 # | `run_again` | goes back to the old random state, collects detached tensors, and returns to the present | 2, 4 |
 # | `check` | compares the arguments' versions, and then the descriptions | 5 |
 #
@@ -945,6 +945,9 @@ class Call:
             saved = self.run_again()
             self.check(saved)
             self.recomputed = dict(enumerate(saved))
+        elif describe(self.recomputed[number]) != self.dropped[number]:
+            # It may have waited here since an earlier backward, and a weight can change meanwhile.
+            raise RuntimeError("a tensor that recompute had saved was changed in place")
         return self.recomputed.pop(number)
 
     def run_again(self) -> list[Tensor]:

@@ -165,9 +165,13 @@ class Guard(TorchFunctionMode):
     def check_complete(self, found: list[Tensor]) -> None:
         if len(found) != len(self.saved):
             raise went_differently(f"saved {len(found)} tensors in place of {len(self.saved)}")
-        for tensor, version in zip(found, self.versions, strict=True):
-            if version_of(tensor) != version:
-                raise _changed_in_place(tensor, "that backward needs")
+        for index, tensor in enumerate(found):
+            self.check_unchanged(index, tensor)
+
+    def check_unchanged(self, index: int, tensor: Tensor) -> None:
+        """A recomputed tensor may wait for a later backward, and share its memory with a weight."""
+        if version_of(tensor) != self.versions[index]:
+            raise _changed_in_place(tensor, "that backward needs")
 
     def _describe(self, tensor: Tensor) -> Description:
         if not self.check_values:

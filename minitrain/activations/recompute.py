@@ -82,6 +82,7 @@ class _Region:
     def unpack(self, index: int) -> Tensor:
         if index not in self.recomputed:
             self.run_again()
+        self.guard.check_unchanged(index, self.recomputed[index])
         return self.recomputed.pop(index)  # popped, so that it is freed as soon as it is used
 
     @never_compiled

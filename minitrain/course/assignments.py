@@ -36,9 +36,11 @@ class Assignment:
     def reference(self) -> Tree:
         return reference_tree(self.release.root, self.tasks)
 
-    @cached_property
-    def handed_out(self) -> Tree:
-        return with_blanks(self.reference, self.tasks)
+    def as_handed_out(self, upload: Upload) -> Tree:
+        """Return the package as the student got it, which may be with other tasks than these."""
+        names = set[str]().union(*upload.workspaces.values())
+        were_set = [task for task in self.release.tasks if task.name in names]
+        return with_blanks(self.reference, were_set or self.tasks)
 
 
 def assign(
@@ -52,18 +54,19 @@ def assign(
         }
     found = Counter(claim for claim in claims.values() if isinstance(claim, Release))
     lost = [claim for claim in claims.values() if isinstance(claim, UserError)]
-    if len(lost) > found.total():  # and so not just the work of a student who has edited it
+    if len(lost) > len(roster) / 2:  # and so not just the work of a student who has edited it
         raise lost[0]
     given = history.present if wishes.release is None else history.named(wishes.release)
     usual = found.most_common(1)[0][0] if found else given
+    releases = list(dict.fromkeys([usual, *found]))
 
-    assignments = {}
-    for release in dict.fromkeys([usual, *found]):
+    is_chosen = wishes.chapters is not None or bool(wishes.tasks)
+    were_set = set() if is_chosen else _agreed_tasks(uploads)
+    known = [task for release in [history.present, *releases] for task in release.tasks]
+    private_tests, assignments = read_private_tests(wishes.private, known), {}
+    for release in releases:
         tasks = choose(release.tasks, wishes.chapters, wishes.tasks)
-        if wishes.chapters is None and not wishes.tasks:
-            own = [uploads[name] for name in roster if (claims[name] or usual) is release]
-            tasks = _agreed_tasks(own, tasks)
-        private_tests = read_private_tests(wishes.private, release.tasks)
+        tasks = [task for task in tasks if task.name in were_set] or tasks
         assignments[release] = Assignment(release, tasks, private_tests)
     return assignments[usual], {
         name: claim if isinstance(claim, UserError) else assignments[claim or usual]
@@ -96,9 +99,15 @@ def _contents(paths: list[Path], folder: str) -> set[str]:
     return {blob_id(found[place]) for place in found if place.is_relative_to(folder)}
 
 
-def _agreed_tasks(uploads: Sequence[Upload], tasks: list[Task]) -> list[Task]:
+def _agreed_tasks(uploads: dict[str, Upload]) -> set[str]:
     """Students can edit what their workspaces say, so it is believed only if all say the same."""
-    claims = {frozenset(names) for each in uploads for names in each.workspaces.values()}
-    if len(claims) > 1:
-        raise UserError("the workspaces set different tasks: choose with --chapters or --tasks")
-    return [task for task in tasks for names in claims if task.name in names] or tasks
+    claims = [(name, frozenset(x)) for name in uploads for x in uploads[name].workspaces.values()]
+    counts = Counter(tasks for _, tasks in claims).most_common()
+    if len(counts) > 1:
+        name, odd = next(claim for claim in claims if claim[1] == counts[-1][0])
+        names = ", ".join(sorted(map(str, odd)))
+        raise UserError(
+            f"the workspaces set different tasks. For one, {name} has {names}: "
+            "choose with --chapters or --tasks"
+        )
+    return set(counts[0][0]) if counts else set()

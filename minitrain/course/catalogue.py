@@ -5,6 +5,7 @@ import re
 import tomllib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from difflib import get_close_matches
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -193,11 +194,11 @@ def _span(tasks: Sequence[Task], word: str) -> Sequence[Task]:
     for first, last in [(word, word), word.partition("-")[::2]]:
         if places(first) and places(last) and places(first)[0] <= places(last)[-1]:
             return tasks[places(first)[0] : places(last)[-1] + 1]
-    chapter = re.match(r"\d*", word)
-    near = [task for task in tasks if chapter and chapter[0] == str(task.chapter)] or tasks
+    names = get_close_matches(word.lower(), [task.name for task in tasks], n=1)
+    guess = f": did you mean {names[0]}?" if names else ""
     raise UserError(
-        f"there is no chapter, task or range {word!r} here: write one such as "
-        f"{near[0].number}-{near[-1].number}, or any of {', '.join(task.label for task in near)}"
+        f"there is no chapter, task or range {word!r} among the tasks to choose from, which are "
+        f"{numbers_of(tasks)}{guess}"
     )
 
 

@@ -11,7 +11,10 @@ from minitrain.course.runner import Settings
 # For each flag that several commands have: its default, and the rest of its declaration.
 SHARED: dict[str, tuple[Any, dict[str, Any]]] = {
     "chapters": ("all", {"type": str, "metavar": "LIST", "help": "such as 4,6 or 1-3"}),
-    "tasks": ("all", {"nargs": "+", "metavar": "TASK", "help": "such as 6.1-6.6,plan"}),
+    "tasks": (
+        "all",
+        {"nargs": "+", "action": "extend", "metavar": "TASK", "help": "such as 6.1-6.6,plan"},
+    ),
     "seed": (Settings.seed, {"type": int, "help": "another seed gives other test examples"}),
     "time_limit": (Settings.time_limit, {"type": float, "help": "seconds for each task"}),
     "jobs": (Settings.jobs, {"type": int, "help": "tasks to test at once"}),

@@ -20,7 +20,7 @@ from minitrain.course.releases import History, blob_id
 from minitrain.course.roster import list_submissions
 from minitrain.course.runner import Outcome, Settings, run_in_copy
 from minitrain.course.submissions import Submission, Upload, choose_files, read_upload, same_code
-from minitrain.course.tree import with_blanks
+from minitrain.course.tree import Tree, with_blanks
 from minitrain.errors import UserError
 from minitrain.files import is_vacant
 from minitrain.terminal import say
@@ -36,27 +36,29 @@ class Student:
     assignment: Assignment
     upload: Upload
     submission: Submission
-
-    @cached_property
-    def given(self) -> dict[str, Phrases]:
-        """What each file had when it was handed out."""
-        tasks = [task for task in self.assignment.tasks if not self.was_not_set(task)]
-        handed_out = with_blanks(self.assignment.reference, tasks)
-        return {file: phrases_of(handed_out[file]) for file in self.submission.files}
+    handed_out: Tree
 
     @cached_property
     def phrases(self) -> dict[str, Phrases]:
-        """What the student has added to it."""
+        """What the student has added to each file."""
         files = self.submission.files
-        return {file: phrases_of(files[file]) - self.given[file] for file in files}
+        return {file: phrases_of(files[file]) - phrases_of(self.handed_out[file]) for file in files}
 
     def like_the_reference(self, file: str) -> float:
-        answers = phrases_of(self.assignment.reference[file]) - self.given[file]
-        return likeness(self.phrases[file], answers)
+        """Compare task by task, so that honest work on one does not hide a copy of another."""
+        tasks = [task for task in self.assignment.tasks if task.file == file]
+        answers = (_answer(self.assignment, task) for task in tasks)
+        return max(likeness(self.phrases[file], answer) for answer in answers)
 
     def was_not_set(self, task: Task) -> bool:
         workspaces = self.upload.workspaces.values()
         return bool(workspaces) and not any(task.name in names for names in workspaces)
+
+
+@cache
+def _answer(assignment: Assignment, task: Task) -> Phrases:
+    solved = assignment.reference
+    return phrases_of(solved[task.file]) - phrases_of(with_blanks(solved, [task])[task.file])
 
 
 def grade(
@@ -70,6 +72,8 @@ def grade(
 ) -> None:
     if not is_vacant(out):
         raise UserError(f"{out} is in use, and would be overwritten: name a new --out")
+    if results_file and results_file.is_dir():
+        raise UserError(f"--results {results_file} is a folder: name a file")
     with tempfile.TemporaryDirectory(prefix="minitrain-") as scratch:
         history = History(clone, Path(scratch))
         known = history.present if wishes.release is None else history.named(wishes.release)
@@ -125,13 +129,16 @@ def _read_class(
     for name, assignment in own.items():
         if isinstance(assignment, UserError):
             problems = {task.file: f"Not graded, since {assignment}." for task in usual.tasks}
-            students.append(Student(name, usual, manifests[name], Submission(problems=problems)))
+            students.append(
+                Student(name, usual, manifests[name], Submission(problems=problems), {})
+            )
             continue
         upload = read_upload(roster[name], assignment.tasks)
         upload.damaged[:] = manifests[name].damaged
         knows = partial(is_ours, assignment)
-        submission = choose_files(upload, assignment.tasks, assignment.handed_out, knows)
-        students.append(Student(name, assignment, upload, submission))
+        handed_out = assignment.as_handed_out(upload)
+        submission = choose_files(upload, assignment.tasks, handed_out, knows)
+        students.append(Student(name, assignment, upload, submission, handed_out))
     return usual, students
 
 
@@ -151,10 +158,11 @@ def _prove(assignment: Assignment, settings: Settings, is_present: bool) -> None
         with in_parallel(work, settings.jobs) as outcomes:
             for task, outcome in zip(tasks, outcomes, strict=True):
                 if not outcome.passed:
+                    remedy = "install the versions in its constraints.txt"
                     raise UserError(
                         f"the reference of {assignment.release.name} fails {task.label} here "
-                        f"({'; '.join(outcome.detail.splitlines())}): install the versions in its "
-                        "constraints.txt"
+                        f"({'; '.join(outcome.detail.splitlines())}): "
+                        f"{'raise --time-limit' if outcome.ran_out_of_time else remedy}"
                     )
     require_the_reference_to_pass(tree | assignment.private_tests, tasks, settings)
 
@@ -170,7 +178,9 @@ def _outcome(student: Student, task: Task, settings: Settings) -> Outcome:
     files, reference = student.submission.files, student.assignment.reference
     if task.file not in files:
         return Outcome("missing", student.submission.problems[task.file])
-    if student.was_not_set(task) and _came_solved(task, files[task.file], reference[task.file]):
+    if student.was_not_set(task) and _came_solved(
+        task, files[task.file], student.handed_out[task.file]
+    ):
         return Outcome("missing", "Its workspace did not set this task, so it came solved.")
     tree = reference | {task.file: files[task.file]}
     outcome = run_in_copy(tree, task, settings)
@@ -179,17 +189,16 @@ def _outcome(student: Student, task: Task, settings: Settings) -> Outcome:
     return outcome
 
 
-def _came_solved(task: Task, content: bytes, reference: bytes) -> bool:
+def _came_solved(task: Task, content: bytes, handed_out: bytes) -> bool:
     """A file can have one task that was set, and another that was not."""
+    everything = [node.name for node in ast.parse(handed_out).body if hasattr(node, "name")]
+    names = task.blanks + task.helpers or everything
     with suppress(SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
-        theirs, ours = (
-            [
-                ast.dump(find_definition(source.decode(), name))
-                for name in task.blanks + task.helpers
-            ]
-            for source in (content, reference)
+        now, then = (
+            [ast.dump(find_definition(source.decode("utf-8-sig"), name)) for name in names]
+            for source in (content, handed_out)
         )
-        return bool(ours) and theirs == ours
+        return bool(names) and now == then
     return False
 
 
@@ -221,7 +230,7 @@ def _oddities(student: Student, usual: Assignment) -> Iterator[str]:
     """Say how a workspace differs from what was handed out. A student could have edited it."""
     release = student.assignment.release
     if release is not usual.release:
-        yield f"Graded by its workspace's {release.name}, and most others by {usual.release.name}."
+        yield f"Of another release: graded by {release.name}, not {usual.release.name}."
     elif not all(map(release.may_have_made, student.upload.manifests.values())):
         yield f"It has a workspace of another release, and was graded by {release.name}."
     tasks = [task for task in student.assignment.tasks if task.file in student.submission.files]
@@ -230,6 +239,9 @@ def _oddities(student: Student, usual: Assignment) -> Iterator[str]:
 
 
 def _copies(student: Student, everybody: Sequence[Student]) -> Iterator[str]:
+    if any(manifest.get("clues") for manifest in student.upload.manifests.values()):
+        yield "Its workspace is a bug hunt, and so was not compared with other code."
+        return
     for file, content in student.submission.files.items():
         if same_code(content, student.assignment.reference[file]):
             yield f"The same as the reference: {file}."

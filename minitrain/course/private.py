@@ -1,5 +1,6 @@
 """An instructor's own tests, which run after a task's public ones and which no student sees."""
 
+import re
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -7,10 +8,9 @@ from pathlib import Path
 from minitrain.course.catalogue import Task
 from minitrain.course.processes import in_parallel
 from minitrain.course.runner import Outcome, Settings, run_in_copy
+from minitrain.course.stages import HIDDEN
 from minitrain.course.tree import Tree
 from minitrain.errors import UserError
-
-HIDDEN = "The public tests passed, and one of your instructor's did not."
 
 
 def read_private_tests(folder: Path | None, every_task: Sequence[Task]) -> Tree:
@@ -25,6 +25,9 @@ def read_private_tests(folder: Path | None, every_task: Sequence[Task]) -> Tree:
             f"--private {folder} has {', '.join(strangers) or 'no tests'}: give a folder whose "
             "files are named after tasks, as in test_to_bits.py"
         )
+    for file in files:
+        if not re.search(rb"\bdef test", file.read_bytes()):
+            raise UserError(f"{file} has no test, so all would pass it: name one `def test_...`")
     return {places[file.name]: file.read_bytes() for file in files}
 
 

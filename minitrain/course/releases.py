@@ -83,7 +83,10 @@ class History:
             return self.present if is_here else Release(str(root), root, load_tasks(root))
         commit = _git(self.clone, "rev-parse", "--verify", "--end-of-options", f"{name}^{{commit}}")
         if not (commit and self._release(commit.decode().strip()).tasks):
-            raise UserError(f"--release {name} is no clone, and no commit of this one with tasks")
+            raise UserError(
+                f"--release {name} is no clone, and no commit of this one with tasks: check the "
+                "name, or fetch the whole history"
+            )
         return self._release(commit.decode().strip())
 
     def of_workspace(self, manifest: dict[str, Any], contents: Callable[[], set[str]]) -> Release:

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from minitrain.course.catalogue import Stage, Task
 from minitrain.course.runner import Outcome
 
+HIDDEN = "The public tests passed, and one of your instructor's did not."
+
 
 def earned(task: Task, outcome: Outcome) -> float:
     if outcome.passed:
@@ -31,7 +33,7 @@ def checklist(
 
 def report(task: Task, outcome: Outcome) -> str:
     """Say how far through its stages a task got, and what stopped it."""
-    if outcome.passed or not task.stages:
+    if outcome.passed or not task.stages or outcome.detail == HIDDEN:
         return outcome.detail or outcome.status
     passed = [index < outcome.stages_passed for index in range(len(task.stages))]
     return f"{checklist(task.stages, passed)}\n\n{outcome.detail}"

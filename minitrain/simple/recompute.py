@@ -58,6 +58,9 @@ class Call:
             saved = self.run_again()
             self.check(saved)
             self.recomputed = dict(enumerate(saved))
+        elif describe(self.recomputed[number]) != self.dropped[number]:
+            # It may have waited here since an earlier backward, and a weight can change meanwhile.
+            raise RuntimeError("a tensor that recompute had saved was changed in place")
         return self.recomputed.pop(number)
 
     def run_again(self) -> list[Tensor]:

@@ -141,8 +141,3 @@ def describe_plan(names: Iterable[str]) -> str:
     keeps = {"full": "the input", "none": "everything"}
     parts = (f"{keeps.get(name, name)} in {count}" for name, count in Counter(names).items())
     return f"Kept for backward, by number of blocks: {', '.join(parts)}"
-
-
-def choose_plan(config: Any) -> list[str]:
-    """Students hand in their workspace's learner.py, and older ones ask for the plan this way."""
-    return config.plan.names

@@ -6,11 +6,12 @@ import tomllib
 
 import pytest
 from support import ROOT
-from uploads import marks, write
+from uploads import FILE, marks, write
 
 from minitrain.course import grading
-from minitrain.course.catalogue import load_tasks
+from minitrain.course.catalogue import load_tasks, named
 from minitrain.course.copies import ALIKE, likeness, phrases_of
+from minitrain.course.cutting import cut
 from minitrain.course.runner import Outcome
 
 PAGES = {task.folder: task.file for task in load_tasks(ROOT) if task.is_capstone}
@@ -78,3 +79,12 @@ def test_what_was_handed_out_is_not_taken_for_a_copy(minitrain, monkeypatch):
         minitrain(f"course new in/{name} --chapters 1")
     minitrain("course grade in")
     assert [row["notes"] for row in marks().values()] == ["", ""]
+
+
+def test_honest_work_on_one_task_does_not_hide_a_copy_of_another(minitrain, monkeypatch):
+    monkeypatch.setattr(grading, "run_in_copy", lambda *_: Outcome("passed"))
+    [from_bits] = named(load_tasks(ROOT), "from_bits")
+    half = cut((ROOT / FILE).read_text(), [from_bits]) + (ROOT / "minitrain/lora.py").read_text()
+    write("ada", {FILE: half.encode()})
+    minitrain("course grade ada --tasks 3.1-3.2")
+    assert marks()["ada"]["notes"].startswith("Like the reference")

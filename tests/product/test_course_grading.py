@@ -40,6 +40,21 @@ def test_only_the_tasks_that_were_set_count(minitrain):
     assert "so it came solved" in outputs("other/results.json")[0]
 
 
+def test_the_part_of_a_page_that_came_solved_earns_nothing(minitrain):
+    minitrain("course new ada --tasks 5.1")
+    with open("ada/minitrain/simple/mixed_precision.py", "a") as page:
+        page.write("\nclass MasterWeights: pass\n")
+    minitrain("course grade ada --tasks 4.1")
+    assert "so it came solved" in outputs("grades/results.json")[0]
+
+
+def test_an_untouched_file_is_known_when_only_some_of_its_tasks_are_graded(minitrain):
+    minitrain("course new ada --tasks 3.1-3.2")
+    write("ada", {"formats.py": reference(FILE)[FILE]})
+    minitrain("course grade ada --tasks 3.1")
+    assert marks()["ada"]["score"] == "2"
+
+
 @pytest.mark.parametrize(
     "files",
     [

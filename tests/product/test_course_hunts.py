@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 from support import ROOT
-from uploads import FILE
 
 from minitrain.course import hunt
 from minitrain.course.catalogue import load_tasks, named
@@ -15,6 +14,7 @@ from minitrain.course.symptoms import Run, describe, observe, trial_for
 from minitrain.course.tree import reference_tree, with_bug
 
 TASKS = load_tasks(ROOT)
+FILE = "minitrain/simple/mixed_precision.py"
 
 
 @pytest.mark.slow
@@ -22,33 +22,35 @@ def test_a_hunt_shows_a_curve_and_its_hints_close_in_on_the_one_change(minitrain
     minitrain("course new work --chapters 4 --bug grows_a_step_late")
     monkeypatch.chdir("work")
     right = (ROOT / FILE).read_text()
-    assert Path(FILE).read_text() == right.replace(">= self.growth", "> self.growth")
+    assert Path(FILE).read_text() == right.replace("== self.growth", "> self.growth")
     assert Path("symptom.png").read_bytes().startswith(b"\x89PNG")
     assert not [p for p in Path().rglob("*.*") if b"than its interval" in p.read_bytes()]
 
     outcome = minitrain("course check")
     assert outcome.status == 1 and "the loss scale is" in outcome.out
-    assert "update" not in outcome.out and "the loss scale is" in Path("README.md").read_text()
+    assert "search" not in outcome.out and "the loss scale is" in Path("README.md").read_text()
     clues = [minitrain("course hint").out for _ in range(4)]
-    for first, secret in enumerate(["chapter 4", "loss_scaler.py", "4.4 update", "its interval"]):
+    for first, secret in enumerate(
+        ["chapter 4", "mixed_precision.py", "4.2 scaler_search", "its interval"]
+    ):
         assert [secret in text for text in clues] == [index >= first for index in range(4)]
-    assert "overflows=[False]" in minitrain("course check update").out
+    assert "overflows=[False]" in minitrain("course check scaler_search").out
 
 
 @pytest.mark.slow
 def test_a_bug_that_no_run_shows_is_told_by_its_comparison_until_it_is_mended(
     minitrain, monkeypatch
 ):
-    minitrain("course new work --chapters 4 --bug count_lost_on_load")
+    minitrain("course new work --chapters 4 --bug unscaled_by_a_whole_number")
     monkeypatch.chdir("work")
     out = minitrain("course check").out
-    assert "rarer case" in out and "expected: 8" in out and "loaded" not in out
+    assert "rarer case" in out and "expected: " in out and "Test: " not in out
     shutil.copy(ROOT / FILE, FILE)
     assert minitrain("course check").status == 0
 
 
 def test_a_seed_decides_among_the_bugs_that_show(monkeypatch):
-    tasks = named(TASKS, "4")
+    tasks = named(TASKS, "5")
     reference = reference_tree(ROOT, tasks)
 
     def shows_bugs_of_the_page_only(tree, trial):
@@ -58,7 +60,7 @@ def test_a_seed_decides_among_the_bugs_that_show(monkeypatch):
     monkeypatch.setattr(hunt, "plot", lambda *_: b"")
     drawn = [hunt.choose_hunt(reference, tasks, "", seed).bug.name for seed in [0, *range(8)]]
     assert drawn[0] == drawn[1] and len(set(drawn)) > 1
-    assert all(name.startswith("page_") for name in drawn)
+    assert set(drawn) <= {bug.name for task in tasks if task.is_capstone for bug in task.bugs}
 
 
 @pytest.mark.parametrize(
@@ -87,8 +89,8 @@ def test_every_trial_learns(trial):
 @pytest.mark.parametrize(
     ("name", "phrase"),
     [
-        ("weights_never_freed", "peak memory"),
-        ("freed_but_believed_gathered", "fails with `RuntimeError"),
+        ("page_never_frees", "peak memory"),
+        ("gather_bumps_the_version", "fails with `RuntimeError"),
         ("pipeline_both_ends_receive_first", "hangs"),
     ],
 )

@@ -126,9 +126,26 @@ def test_an_edited_workspace_stops_nobody_else_and_is_pointed_out(minitrain, clo
 
     assert minitrain("course grade in").status == 0
     notes = {name: row["notes"] for name, row in marks().items()}
-    assert f"its workspace's commit {clone[:7]}, and most others by this clone" in notes["old"]
+    assert f"graded by commit {clone[:7]}, not this clone" in notes["old"]
     assert "Not graded, since" in notes["lost"] and "does not say which release" in notes["odd"]
     assert "release" not in notes["ada"]
+
+
+@with_git
+def test_last_weeks_workspace_is_not_graded_on_last_weeks_tasks(minitrain, clone):
+    hand_in(minitrain, "in/late")
+    move_on()
+    for name in ("ada", "bo"):
+        minitrain(f"course new in/{name} --tasks autocast")
+    assert "For one, late has from_bits" in minitrain("course grade in").err
+
+
+@with_git
+def test_one_lost_release_does_not_stop_a_class_of_loose_files(minitrain, clone):
+    write("in", {"ada/essay.pdf": b"", "bo/essay.pdf": b""})
+    write("in/cy", {"course.json": (FIXTURES / "format_3.json").read_bytes()})
+    assert minitrain("course grade in --tasks 3.1").status == 0
+    assert "Not graded, since" in marks()["cy"]["notes"]
 
 
 @with_git

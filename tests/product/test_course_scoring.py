@@ -62,7 +62,7 @@ def test_secret():
     results = results_of("grades")
     assert [test["score"] for test in results["tests"]] == [1.5, 2]
     assert '"ada",3.5,5,1.5,2,' in Path("grades/grades.csv").read_text(encoding="utf-8")
-    assert "<- next" in results["tests"][1]["output"]
+    assert ["<- next" in test["output"] for test in results["tests"]] == [False, True]
     assert "3.1 failed a private test. Test: secret" in results.pop("extra_data")["notes"][-1]
     assert not re.search("secret|deep", json.dumps(results))
 
@@ -91,6 +91,7 @@ for path in glob.glob("tests/*/test_private*"):
     [
         ({}, "has no tests"),
         ({"test_to_bist.py": b""}, "has test_to_bist.py"),
+        ({"test_to_bits.py": b"def check(): assert 0"}, "has no test, so all would pass"),
         ({"test_to_bits.py": b"def test(:"}, "the reference fails the private tests of 3.2"),
     ],
 )

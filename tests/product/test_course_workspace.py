@@ -175,8 +175,10 @@ def test_work_is_never_overwritten(minitrain):
             for x in ("11", "0", "four", "4,", "6-4", "1-²")
         ],
         ("new w --chapters 4 --bug nonsense", "grows_a_step_late"),
-        *[(f"new w --tasks {x}", "such as 4.1-4.4") for x in ("4.9", "4.3-4.1", "4.1-", "4-x")],
+        *[(f"new w --tasks {x}", "4.1-4.4,5.1") for x in ("4.9", "4.3-4.1", "4.1-", "4-x")],
         ("new w --chapters 4 --tasks plan", "no chapter, task or range 'plan'"),
+        ("new w --tasks tobits", "did you mean to_bits?"),
+        ("grade . --results .", "name a file"),
         ("new w --tasks ,", "no chapter, task or range"),
         ("check 4.1 page.py", "name it alone"),
         ("grade . --release nonsense", "no commit of this one"),
@@ -225,7 +227,7 @@ def test_tasks_are_chosen_by_number_name_or_range(words, numbers):
 
 
 def test_a_later_stage_comes_with_the_statements_that_it_builds_on(enter):
-    enter("--tasks 4.2 to_bits")
+    enter("--tasks 4.2 --tasks to_bits")
     assert re.findall(r"### (\S+)", read("README.md")) == ["3.2", "4.1", "4.2"]
     assert read("README.md").count("It earns no points here") == 1
     assert re.findall(r'NotImplementedError\("task (\S+)', read(FORMATS)) == ["3.2"]
@@ -291,7 +293,7 @@ def test_hints_come_one_at_a_time(minitrain, enter):
     for count in (1, 2, 3, 3):
         text = minitrain("course hint to_bits").out
         assert [hint[:30] in text for hint in hints] == [index < count for index in range(3)]
-    assert "3.1 from_bits" in minitrain("course hint 4.1").err
+    assert "3.1-3.4" in minitrain("course hint 4.1").err
 
 
 def test_plain_pytest_tests_the_workspace_and_never_an_installed_copy(enter):

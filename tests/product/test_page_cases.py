@@ -347,6 +347,16 @@ def test_recompute_notices_a_change_to_an_argument_in_a_container(pack):
         loss.backward()
 
 
+@pytest.mark.parametrize("version", [recompute, mt.recompute], ids=["page", "engine"])
+def test_recompute_notices_a_change_to_a_tensor_that_an_earlier_backward_left_over(version):
+    x, weight = torch.ones(1, requires_grad=True), torch.tensor([3.0])
+    first, second = version(lambda x: (x.sin(), x * weight), x)
+    first.backward(retain_graph=True)
+    weight.zero_()
+    with pytest.raises(RuntimeError, match=r"in ?place"):
+        second.backward()
+
+
 def test_recompute_refuses_autocast_which_it_does_not_replay():
     layer = nn.Linear(2, 2)
     with torch.autocast("cpu"):
