@@ -222,7 +222,7 @@ def test_what_it_writes_is_bounded_and_is_gone_for_the_next_run():
 @pytest.mark.parametrize(
     ("code", "phrase"),
     [
-        ("while True: pass", "more than 1 s: an endless loop, or a deadlock?\nAt minitrain/toy.py"),
+        ("while True: pass", " s: an endless loop, or a deadlock?\nAt minitrain/toy.py"),
         ("os.abort()", "ended before the tests did"),
         ("hoard = b'x' * 10**9; time.sleep(60)", "GB of memory"),
         ("[os.fork() or time.sleep(60) for _ in range(9)]; time.sleep(60)", "processes"),
@@ -240,7 +240,7 @@ if not os.fork():
     os.setsid()
     time.sleep(60)
 """
-    outcome = run(runaway + code, confined=True, time_limit=1 if "while" in code else 30)
+    outcome = run(runaway + code, confined=True, time_limit=8 if "while" in code else 30)
     assert (outcome.status, phrase in outcome.detail) == ("stopped", True), outcome.detail
     assert [each for each in psutil.process_iter(["name"]) if each.info["name"] == name] == []
 

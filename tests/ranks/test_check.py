@@ -63,7 +63,8 @@ def test_no_ordinary_mistake_ends_the_check(right, wrong, phrase):
 @pytest.mark.slow
 def test_a_stage_that_needs_more_says_what():
     ended = checked("zero2.py", "def clip_grad_norm_(", "def clip(")
-    assert "needs clip_grad_norm_" in ended.stdout and ended.stdout.count("[ ]") == 1
+    assert "needs clip_grad_norm_" in ended.stdout
+    assert ended.stdout.count("[ ]") == 2  # clipping, and the whole run
 
 
 @pytest.mark.parametrize(
