@@ -32,6 +32,7 @@ KINDS = {"number", "name", "assignment.augmented", "operator.unary", "operator",
 KINDS |= {"if_expression"}
 CONVERSIONS = {"clone", "detach", "contiguous", "to", "float", "double", "abs", "clamp", "clamp_"}
 NO_SHRINKING = b"""
+from hypothesis import Phase, settings
 settings.register_profile("quick", settings(), phases=[Phase.explicit, Phase.generate])
 settings.load_profile("quick")
 """
@@ -131,6 +132,11 @@ def main():
     tasks = [task for task in tasks if not task.is_capstone or task in first_stages]
     mutants = [x for task in tasks for x in mutants_of(task, source_of(reference, task.file))]
     mutants = [mutant for mutant in mutants if flags.only in mutant.name]
+
+    if not (outcome := run_in_copy(reference, tasks[0], Settings())).passed:
+        raise SystemExit(
+            f"the reference fails, so every mutant would seem caught: {outcome.detail}"
+        )
 
     excused = set()
     for path in CLONE.glob("tests/*/survivors.toml"):
