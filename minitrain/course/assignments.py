@@ -56,7 +56,7 @@ def assign(
     lost = [claim for claim in claims.values() if isinstance(claim, UserError)]
     if len(lost) > len(roster) / 2:  # and so not just the work of a student who has edited it
         raise lost[0]
-    given = history.present if wishes.release is None else history.named(wishes.release)
+    given = history.named(wishes.release)
     usual = found.most_common(1)[0][0] if found else given
     releases = list(dict.fromkeys([usual, *found]))
 

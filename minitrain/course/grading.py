@@ -18,7 +18,7 @@ from minitrain.course.private import require_the_reference_to_pass, run_privatel
 from minitrain.course.processes import in_parallel
 from minitrain.course.releases import History, blob_id
 from minitrain.course.roster import list_submissions
-from minitrain.course.runner import Outcome, Settings, run_in_copy
+from minitrain.course.runner import Outcome, Settings, first_failure, run_in_copy
 from minitrain.course.submissions import Submission, Upload, choose_files, read_upload, same_code
 from minitrain.course.tree import Tree, with_blanks
 from minitrain.errors import UserError
@@ -76,7 +76,7 @@ def grade(
         raise UserError(f"--results {results_file} is a folder: name a file")
     with tempfile.TemporaryDirectory(prefix="minitrain-") as scratch:
         history = History(clone, Path(scratch))
-        known = history.present if wishes.release is None else history.named(wishes.release)
+        known = history.named(wishes.release)
         roster = list_submissions(path, {task.file for task in known.tasks}, single)
         if results_file and len(roster) > 1:
             raise UserError(f"--results is for one submission, and {path} has several: omit it")
@@ -153,17 +153,15 @@ def _refuse_a_whole_class(name: str, upload: Upload) -> None:
 def _prove(assignment: Assignment, settings: Settings, is_present: bool) -> None:
     """If the reference itself fails, so would everybody, and none could see why."""
     tree, tasks = assignment.reference, assignment.tasks
-    if not is_present:  # another release may need libraries that are not installed
-        work = [partial(run_in_copy, tree, task, settings) for task in tasks]
-        with in_parallel(work, settings.jobs) as outcomes:
-            for task, outcome in zip(tasks, outcomes, strict=True):
-                if not outcome.passed:
-                    remedy = "install the versions in its constraints.txt"
-                    raise UserError(
-                        f"the reference of {assignment.release.name} fails {task.label} here "
-                        f"({'; '.join(outcome.detail.splitlines())}): "
-                        f"{'raise --time-limit' if outcome.ran_out_of_time else remedy}"
-                    )
+    # Another release may need libraries that are not installed.
+    if not is_present and (failure := first_failure(tree, tasks, settings)):
+        task, outcome = failure
+        why = "; ".join(outcome.detail.splitlines())
+        remedy = "install the versions in its constraints.txt"
+        raise UserError(
+            f"the reference of {assignment.release.name} fails {task.label} here ({why}): "
+            f"{'raise --time-limit' if outcome.ran_out_of_time else remedy}"
+        )
     require_the_reference_to_pass(tree | assignment.private_tests, tasks, settings)
 
 

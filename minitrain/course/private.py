@@ -2,12 +2,10 @@
 
 import re
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 
 from minitrain.course.catalogue import Task
-from minitrain.course.processes import in_parallel
-from minitrain.course.runner import Outcome, Settings, run_in_copy
+from minitrain.course.runner import Outcome, Settings, first_failure, run_in_copy
 from minitrain.course.stages import HIDDEN
 from minitrain.course.tree import Tree
 from minitrain.errors import UserError
@@ -34,14 +32,10 @@ def read_private_tests(folder: Path | None, every_task: Sequence[Task]) -> Tree:
 def require_the_reference_to_pass(tree: Tree, tasks: Sequence[Task], settings: Settings) -> None:
     """A mistake in a private test would cost every student points, and none could see why."""
     tasks = [task for task in tasks if task.private_tests in tree]
-    work = [partial(run_in_copy, tree, task, settings) for task in tasks]
-    if not work:
-        return
-    with in_parallel(work, settings.jobs) as outcomes:
-        for task, outcome in zip(tasks, outcomes, strict=True):
-            if not outcome.passed:
-                why = "; ".join(outcome.detail.splitlines())
-                raise UserError(f"the reference fails the private tests of {task.label}: {why}")
+    if failure := first_failure(tree, tasks, settings):
+        task, outcome = failure
+        why = "; ".join(outcome.detail.splitlines())
+        raise UserError(f"the reference fails the private tests of {task.label}: {why}")
 
 
 def run_privately(tree: Tree, private_tests: Tree, task: Task, settings: Settings) -> Outcome:

@@ -75,8 +75,10 @@ class History:
         self.present = Release("this clone", clone, load_tasks(clone))
         self._release = cache(self._unpack)
 
-    def named(self, name: str) -> Release:
-        """Take a folder with a clone in it, or else a commit."""
+    def named(self, name: str | None) -> Release:
+        """Take a folder with a clone in it, or else a commit. None stands for this clone."""
+        if name is None:
+            return self.present
         if any(Path(name).glob("chapters/*/tasks.toml")):
             root = Path(name).resolve()
             is_here = root == self.clone.resolve()

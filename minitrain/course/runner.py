@@ -4,8 +4,10 @@ import math
 import os
 import re
 import tempfile
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -16,7 +18,7 @@ from minitrain.course.catalogue import Task
 from minitrain.course.cutting import BLANK_ERROR, MISSING_NAME
 from minitrain.course.insides import notes_on
 from minitrain.course.pace import Pace
-from minitrain.course.processes import MEMORY_LIMIT, PROCESS_LIMIT, run_limited
+from minitrain.course.processes import MEMORY_LIMIT, PROCESS_LIMIT, in_parallel, run_limited
 from minitrain.course.testbed import IMPORT_TESTBED
 from minitrain.course.tree import Tree, write_tree
 from minitrain.course.verdict import listening
@@ -80,6 +82,18 @@ def run_in_copy(tree: Tree, task: Task, settings: Settings) -> Outcome:
         write_tree(tree, Path(folder))
         outcome = run_task(Path(folder), task, settings)
     return replace(outcome, notes=notes_on(tree, task.file) + outcome.notes)
+
+
+def first_failure(
+    tree: Tree, tasks: Sequence[Task], settings: Settings
+) -> tuple[Task, Outcome] | None:
+    """Test one tree on several tasks, and stop at the first that it does not pass."""
+    if not tasks:
+        return None
+    work = [partial(run_in_copy, tree, task, settings) for task in tasks]
+    with in_parallel(work, settings.jobs) as outcomes:
+        pairs = zip(tasks, outcomes, strict=True)
+        return next(((task, outcome) for task, outcome in pairs if not outcome.passed), None)
 
 
 def run_task(root: Path, task: Task, settings: Settings) -> Outcome:
