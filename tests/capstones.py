@@ -2,6 +2,7 @@
 
 import ast
 import gc
+import math
 import sys
 import time
 from contextlib import contextmanager
@@ -13,6 +14,7 @@ import torch
 import torch.distributed as dist
 from from_scratch import assert_from_scratch
 from hypothesis import given, settings
+from hypothesis import strategies as st
 from support import assert_close
 from torch import nn
 
@@ -23,6 +25,14 @@ DEEP = {"depth": 24, "width": 64}  # one block is a small part of it, and paddin
 BLOCK_BYTES = 4 * (64 * 64 + 64)
 MODEL_BYTES = 24 * BLOCK_BYTES
 SECONDS_TO_SHRINK = 8
+NOT_FINITE = [math.inf, -math.inf, math.nan]
+
+# For each step of a run, the ranks that meet a number that is not finite, and which number.
+faults_by_step = st.lists(
+    st.just({}) | st.dictionaries(st.integers(0, 3), st.sampled_from(NOT_FINITE)),
+    min_size=3,
+    max_size=4,
+)
 
 
 def foreign_imports(source):

@@ -6,15 +6,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.distributed as dist
-from capstones import assert_own_work, given_runs, sgd
+from capstones import NOT_FINITE, assert_own_work, faults_by_step, given_runs, sgd
 from hypothesis import example, given
 from hypothesis import strategies as st
 from support import Awkward, Quirks, assert_close, assert_same_bits, one_weight, small_numbers
 from torch import nn
 
 from minitrain.simple import mixed_precision as page
-
-NOT_FINITE = [math.inf, -math.inf, math.nan]
 
 
 def with_gradients(*values):
@@ -257,11 +255,7 @@ class TestScalerRun(Stage):
         6,
         world_size=st.integers(1, 4),
         # For each step, the ranks that find an element in their gradients that is not finite.
-        faults=st.lists(
-            st.just({}) | st.dictionaries(st.integers(0, 3), st.sampled_from(NOT_FINITE)),
-            min_size=3,
-            max_size=4,
-        ),
+        faults=faults_by_step,
         width=st.integers(1, 5),
         tied=st.booleans(),
         frozen=st.sampled_from(["nothing", "gain", "blocks.1"]),

@@ -10,11 +10,13 @@ from capstones import (
     BLOCK_BYTES,
     DEEP,
     MODEL_BYTES,
+    NOT_FINITE,
     STEPS,
     Scale,
     Stack,
     assert_at_most,
     assert_own_work,
+    faults_by_step,
     given_runs,
     memory_by_phase,
 )
@@ -25,8 +27,6 @@ from support import assert_close, assert_same_bits, dtypes
 from torch import nn
 
 from minitrain.simple import mixed_precision as page
-
-NOT_FINITE = [math.inf, -math.inf, math.nan]
 
 each_half_type = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 
@@ -265,11 +265,7 @@ class TestMastersRun(Stage):
         world_size=st.integers(1, 4),
         dtype=dtypes,
         # For each step, the ranks whose first loss is multiplied by a number that is not finite.
-        faults=st.lists(
-            st.just({}) | st.dictionaries(st.integers(0, 3), st.sampled_from(NOT_FINITE)),
-            min_size=3,
-            max_size=4,
-        ),
+        faults=faults_by_step,
         width=st.integers(2, 7),
         tied=st.booleans(),
         frozen=st.sampled_from(["nothing", "embedding", "norm", "block.linear.bias"]),
