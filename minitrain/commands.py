@@ -16,6 +16,7 @@ from minitrain.hub.conventions import stopping_at
 from minitrain.hub.export import export_model, other_files
 from minitrain.hub.repository import Repository
 from minitrain.hub.tokenizer import Bytes
+from minitrain.inputs.dataset import Reading
 from minitrain.planner import report
 from minitrain.planner.architecture import trainable_source
 from minitrain.planner.estimate import estimate_all
@@ -24,7 +25,6 @@ from minitrain.terminal import say, warn
 from minitrain.trainer import compare as comparison
 from minitrain.trainer.adapters import trained_parameters
 from minitrain.trainer.allocator import trim
-from minitrain.trainer.data_files import Reading
 from minitrain.trainer.evaluation import evaluate_file
 from minitrain.trainer.fit import explaining_memory
 from minitrain.trainer.job import Finished, run_job

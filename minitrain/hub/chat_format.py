@@ -18,8 +18,9 @@ from minitrain.chat import PLACEHOLDER, Example, Message, Render, Span, mark_tar
 from minitrain.hub.conventions import GENERATION, TOKENIZER, Conventions, stop_tokens
 from minitrain.hub.templates import DEFAULT_MARK, LONGEST, Template, default_template
 from minitrain.hub.tokenizer import Bytes, Tokenizer
-from minitrain.inputs.records import THOUGHTS
 
+# The keys under which a reply may have its reasoning, which some templates write before it.
+THOUGHTS = ("reasoning_content", "reasoning", "thinking")
 FEW_REPLIES = 4  # `reply_span` writes the whole conversation out twice for each
 
 

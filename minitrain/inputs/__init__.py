@@ -1,1 +1,5 @@
-"""Users' files of records: from a file to its rows, and from a row to what a model can learn."""
+"""Users' files, from bytes to batches.
+
+`rows.py` cuts a file into rows, `records.py` says what a row means, `tokens.py` holds the tokens,
+and `dataset.py` joins the three.
+"""

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from minitrain.chat import Message
 from minitrain.errors import UserError
+from minitrain.hub.chat_format import THOUGHTS
 
 LONGEST = 10_000_000  # characters in a record
 TOO_LONG = f"it is over the limit of {LONGEST:,} characters for a record"
@@ -25,7 +26,6 @@ PAIRS += [("user", "assistant"), ("source", "target"), ("inputs", "targets")]
 SHAPES = [*((key,) for key in CHATS), *PAIRS, ("text",)]
 DETAILS = ("input", "context")  # they follow the prompt
 SYSTEMS = ("system", "system_prompt")
-THOUGHTS = ("reasoning_content", "reasoning", "thinking")  # a reply's, which a template may write
 ROLES = {
     **{role: role for role in ("system", "user", "assistant")},
     **{"developer": "system", "human": "user", "gpt": "assistant", "chatgpt": "assistant"},

@@ -9,11 +9,11 @@ import torch.distributed as dist
 from tqdm import tqdm
 
 from minitrain.errors import UserError
+from minitrain.inputs.dataset import Corpus
 from minitrain.measure.memory import measure_memory
 from minitrain.measure.traffic import measure_traffic
 from minitrain.ranks.launch import launch
 from minitrain.trainer.config import TIMEOUT, Settings, resolve
-from minitrain.trainer.corpus import Corpus
 from minitrain.trainer.fit import check_fit
 from minitrain.trainer.learner import Learner
 from minitrain.trainer.loop import QUICK_EVALUATION

@@ -6,11 +6,11 @@ from typing import Any
 from tqdm import tqdm
 
 from minitrain.errors import UserError
+from minitrain.inputs.dataset import DataFile, Reading, context_for
+from minitrain.inputs.tokens import Examples
 from minitrain.loss import evaluating
 from minitrain.trainer.chunked import end_in_the_loss
 from minitrain.trainer.config import TOKENS_AT_ONCE
-from minitrain.trainer.data_files import DataFile, Reading, context_for
-from minitrain.trainer.examples import Examples
 from minitrain.trainer.machine import find_device
 from minitrain.trainer.pretrained import Pretrained
 

@@ -12,12 +12,12 @@ import torch.distributed as dist
 
 from minitrain.errors import RankError, Stopped, UserError
 from minitrain.files import emptied_on_failure
+from minitrain.inputs.tokens import counted
 from minitrain.parallel.collectives import from_every_rank
 from minitrain.parallel.group import join_group
 from minitrain.ranks.launch import launch
 from minitrain.terminal import CLOSED_PIPE, say, warn
 from minitrain.trainer.config import TIMEOUT, Settings
-from minitrain.trainer.examples import counted
 from minitrain.trainer.fit import explaining_memory
 from minitrain.trainer.loop import Ending, train
 from minitrain.trainer.machine import torchrun_ranks

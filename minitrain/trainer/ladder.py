@@ -12,12 +12,12 @@ from typing import Any, NamedTuple, TypeVar
 from minitrain.errors import UserError
 from minitrain.hub.tensor_files import TensorFiles, write_model
 from minitrain.hub.weights import Weights
+from minitrain.inputs.dataset import Corpus
 from minitrain.parallel.materialise import Init
 from minitrain.ranks.launch import launch
 from minitrain.trainer.adapters import trained_parameters
 from minitrain.trainer.allocator import tune_allocator
 from minitrain.trainer.config import TIMEOUT, Settings, resolve
-from minitrain.trainer.corpus import Corpus
 from minitrain.trainer.fit import check_fit, explaining_memory
 from minitrain.trainer.learner import Learner
 from minitrain.trainer.loop import QUICK_EVALUATION

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import torch
 
+from minitrain.inputs.dataset import Corpus
 from minitrain.parallel.collectives import from_every_rank
 from minitrain.parallel.group import rank_and_count
 from minitrain.parallel.materialise import Init
@@ -17,7 +18,6 @@ from minitrain.terminal import say
 from minitrain.trainer.allocator import tune_allocator
 from minitrain.trainer.checkpoint import Checkpoint
 from minitrain.trainer.config import Settings
-from minitrain.trainer.corpus import Corpus
 from minitrain.trainer.dashboard import dashboard
 from minitrain.trainer.learner import Learner
 from minitrain.trainer.progress import Progress

@@ -7,8 +7,8 @@ from typing import Any
 from minitrain.architectures import name_of
 from minitrain.architectures.interface import ModelConfig
 from minitrain.errors import UserError
+from minitrain.inputs.dataset import Corpus
 from minitrain.trainer.checkpoint import Checkpoint, checkpoints_in, step_of
-from minitrain.trainer.corpus import Corpus
 from minitrain.trainer.machine import torchrun_ranks
 from minitrain.trainer.options import SHAPE, TrainConfig, spelled
 from minitrain.trainer.run_folder import RunFolder

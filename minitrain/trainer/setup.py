@@ -13,16 +13,15 @@ from minitrain.hub.chat_format import ChatFormat
 from minitrain.hub.conventions import Conventions
 from minitrain.hub.tokenizer import Bytes, Tokenizer
 from minitrain.hub.weights import Weights
+from minitrain.inputs.dataset import Corpus, DataFile, Reading, context_for, make_corpus
 from minitrain.inputs.records import Chat
+from minitrain.inputs.tokens import Examples
 from minitrain.parallel.materialise import Init
 from minitrain.trainer.checkpoint import Checkpoint, checkpoints_in, step_of
 from minitrain.trainer.config import Settings, resolve
-from minitrain.trainer.corpus import Corpus, make_corpus
 from minitrain.trainer.dashboard import writer_class
-from minitrain.trainer.data_files import DataFile, Reading, context_for
 from minitrain.trainer.disk_use import check_disk
 from minitrain.trainer.end_of_turn import check_end_can_be_learned
-from minitrain.trainer.examples import Examples
 from minitrain.trainer.fit import check_fit
 from minitrain.trainer.machine import bf16_notes
 from minitrain.trainer.max_memory import choose, limit_of

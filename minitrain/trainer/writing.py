@@ -11,10 +11,10 @@ from minitrain.errors import UserError
 from minitrain.hub.chat_format import ChatFormat
 from minitrain.hub.conventions import stop_tokens
 from minitrain.hub.tokenizer import decode_as_they_come, well_formed
+from minitrain.inputs.dataset import describe_lost
 from minitrain.sampling import TEMPERATURE, draw
 from minitrain.terminal import say, warn
 from minitrain.trainer.config_checks import check_seed
-from minitrain.trainer.data_files import describe_lost
 from minitrain.trainer.options import flag
 from minitrain.trainer.pretrained import Pretrained
 

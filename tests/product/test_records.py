@@ -16,9 +16,9 @@ from product.chats import counting, save_lines, turns
 from minitrain.errors import UserError
 from minitrain.hub.chat_format import ChatFormat
 from minitrain.hub.tokenizer import Bytes
+from minitrain.inputs.dataset import DataFile, Reading
 from minitrain.inputs.records import Chat, Completion, RecordReader
-from minitrain.trainer.data_files import DataFile, Reading
-from minitrain.trainer.examples import marked
+from minitrain.inputs.tokens import marked
 
 SYSTEM = {"role": "system", "content": "s"}
 RECORDS = [*counting(range(3)), {"messages": turns("Grüße, 世界\u2028😀", "a\nb")}]

@@ -13,7 +13,7 @@ from minitrain import corpus
 from minitrain.corpus import read_text
 from minitrain.hub.chat_format import ChatFormat
 from minitrain.hub.tokenizer import Bytes
-from minitrain.trainer.data_files import DataFile, Reading
+from minitrain.inputs.dataset import DataFile, Reading
 from minitrain.trainer.run_folder import RunFolder
 
 TEXTS = [
