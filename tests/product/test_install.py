@@ -24,7 +24,7 @@ from minitrain.forks.server import ADDRESS
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
 EXTRAS = PROJECT["optional-dependencies"]
 TINY = "--steps 2 --layers 1 --width 16"
-# What each extra is for. `.ci/run` itself installs and uses `dev`, and `gpt2` is `hub`.
+# What each extra is for. `.ci/run` itself installs and uses `dev`.
 COMMANDS = {
     "": [
         f"minitrain train {TINY} --nproc 2",
@@ -68,7 +68,19 @@ def test_every_dependency_stops_before_a_major_version_and_is_pinned_for_make():
 
 
 def test_every_extra_is_tried_alone():
-    assert EXTRAS.keys() - COMMANDS.keys() == {"dev", "gpt2"}
+    assert EXTRAS.keys() - COMMANDS.keys() == {"dev"}
+
+
+def test_the_course_needs_no_torch_and_the_package_loads_it_on_first_use():
+    script = """
+import sys, minitrain as mt
+from minitrain.cli import main
+assert main(["course", "new", "work", "--chapters", "4"]) == 0 and "torch" not in sys.modules
+assert mt.measure.memory.Memory and mt.optim.decay_groups and "Sharded" in dir(mt)
+from minitrain import *
+assert GPT is mt.model.GPT and not hasattr(mt, "nonsense")
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 def test_a_package_in_a_version_that_we_cannot_use_counts_as_missing(
