@@ -1,115 +1,121 @@
-"""The flags of the commands that train, use and plan a model."""
+"""Settings that are command-line flags, each described once.
 
-from dataclasses import fields
-from pathlib import Path
-from typing import Any
+A command's settings are a dataclass. A field that is declared with `flag` has its name, type,
+default, help and range in one place, and both the parser and the range check read them there:
 
-from minitrain.commands import compare, evaluate, export, plan, sample, train
-from minitrain.planner.question import Question
-from minitrain.trainer import compare as comparison
-from minitrain.trainer import ladder_command
-from minitrain.trainer.options import TrainConfig, spelled
-from minitrain.trainer.writing import Writer
+    lr: float = flag(3e-3, "the peak learning rate", positive("3e-3"))
+"""
 
-TOPICS = {  # the order of `train --help`
-    "data": "data val_data columns data_format encoding context",
-    "model": "init_from architecture layers heads kv_heads width dropout",
-    "learning": "steps epochs batch_size lr warmup weight_decay clip seed",
-    "saving memory": "micro_batch precision recompute activation_budget zero loss_chunk "
-    "step_in_backward offload max_memory",
-    "fewer bits, or fewer weights": "optimizer lora quantize",
-    "machine": "nproc threads device",
-    "records": "out eval_every save_every tensorboard",
-}
-# A resumed run keeps its flags, so each of these has a form with --no- as well.
-SWITCHES = ("loss_chunk", "step_in_backward", "offload", "max_memory", "tensorboard")
-SETTINGS = {setting.name: setting for setting in fields(TrainConfig)}
-MODEL = "a run, a folder that transformers saved, or a name on the Hugging Face Hub"
+import argparse
+import math
+import shlex
+from collections.abc import Callable, Collection
+from dataclasses import field, fields
+from typing import Any, NamedTuple, NoReturn, get_args
+
+from minitrain.errors import UserError
 
 
-def add_training_commands(commands: Any) -> None:
-    trainer = commands.add_parser("train", help="train a model on text or on examples")
-    trainer.set_defaults(command=train)
-    for topic, names in TOPICS.items():
-        group = trainer.add_argument_group(topic)
-        for name in names.split():
-            trainer.add_flag(name, SETTINGS[name].default, group, **SETTINGS[name].metadata)
-    group.add_argument(
-        "--resume", action="store_true", help="go on with the run in --out, or the last in runs/"
-    )
-    for name in SWITCHES:
-        off = {"action": "store_const", "const": SETTINGS[name].default, "dest": name}
-        trainer.add_flag(f"no_{name}", None, group, help="with --resume, go on without it", **off)
+class Range(NamedTuple):
+    """The values that a flag may have. NaN fails every comparison, so it is in no range."""
 
-    evaluator = commands.add_parser("eval", help="measure a model's loss on the whole of a file")
-    evaluator.set_defaults(command=evaluate)
-    evaluator.add_argument("model", metavar="MODEL", help=MODEL)
-    evaluator.add_argument(
-        "--data", required=True, metavar="PATH", help="text, or records in JSON, CSV or parquet"
-    )
-    for name in ("columns", "data_format", "encoding", "device"):
-        evaluator.add_flag(name, SETTINGS[name].default, **SETTINGS[name].metadata)
-    window = "tokens in a sequence (default: the model's, up to 1024 of text or 8192 of an example)"
-    evaluator.add_flag("context", None, type=int, help=window)
-    evaluator.add_argument("--json", action="store_true", dest="as_json", help="print JSON")
-
-    sampler = commands.add_parser("sample", help="write text or a reply with a trained model")
-    sampler.set_defaults(command=sample)
-    sampler.add_argument("model", metavar="MODEL", help=MODEL)
-    for setting in fields(Writer):
-        sampler.add_flag(setting.name, setting.default, **setting.metadata)
-
-    exporter = commands.add_parser("export", help="write a trained model for transformers")
-    exporter.set_defaults(command=export)
-    exporter.add_argument("run", type=Path, metavar="RUN", help="the folder of a run")
-    exporter.add_argument("folder", type=Path, metavar="DIR", help="a new or empty folder")
-    exporter.add_argument(
-        "--adapter", action="store_true", help="of a --lora run, write only the adapter, for peft"
-    )
-
-    comparer = commands.add_parser("compare", help="measure each technique on one model")
-    comparer.set_defaults(command=compare)
-    changed: dict[str, dict[str, Any]] = {
-        "out": {"help": "a new folder for the figures (default: runs/compare-1, ...)"},
-        "precision": {"help": "the half type to try", "choices": ["fp16", "bf16"]},
-        "steps": {"help": "optimizer steps"},
-        "context": {"help": "the most tokens in a sequence"},
-        "lr": {"help": "the peak learning rate"},
-        "nproc": {"help": "ranks: the world size of every side"},
-    }
-    for name in " ".join(TOPICS.values()).split():
-        if name in comparison.FLAGS:
-            options = {**SETTINGS[name].metadata, **changed.get(name, {})}
-            comparer.add_flag(name, getattr(comparison.DEFAULTS, name), **options)
-    _add_ladder(comparer)
-
-    planner = commands.add_parser("plan", help="estimate the memory, time and cost of a large run")
-    planner.set_defaults(command=plan)
-    for setting in fields(Question):
-        planner.add_flag(setting.name, setting.default, **setting.metadata)
-    planner.add_argument("--all", action="store_true", dest="every_mix", help="also list every mix")
-    planner.add_argument("--json", action="store_true", dest="as_json", help="print JSON")
-    planner.add_argument("--plot", type=Path, metavar="FILE", help="also save a picture")
+    holds: Callable[[Any], bool]
+    in_words: str  # what an error tells the user to use
 
 
-def _add_ladder(comparer: Any) -> None:
-    usual = ladder_command.DEFAULTS
-    own = (
-        spelled(name, getattr(usual, name)) for name in ("steps", "width", "lr", "nproc", "clip")
-    )
-    group = comparer.add_argument_group("the ladder", f"Its own defaults are {' '.join(own)}.")
-    group.add_argument(
-        "--ladder", action="store_true", help="add one saving after another, down to QLoRA"
-    )
-    meanings = {
-        "init_from": "the model to fine-tune (default: a small one that is trained first)",
-        "val_data": SETTINGS["val_data"].metadata["help"],
-        "lora": "the rank of LoRA's rungs",
-        "loss_chunk": "the chunk of the rungs that have one",
-        "offload": "the folder of the offloaded rung (default: this one)",
-    }
-    for name, meaning in meanings.items():
-        options = {**SETTINGS[name].metadata, "help": meaning}
-        comparer.add_flag(name, getattr(usual, name), group, **options)
-    seeds = "how many times to train the first rung, to show the spread of the loss"
-    comparer.add_flag("seeds", ladder_command.SEEDS, group, type=int, help=seeds)
+NOT_NEGATIVE = Range(lambda x: 0 <= x <= 10**15, "0 or more")
+SEEDS = Range(lambda x: 0 <= x < 2**32, f"a number from 0 to {2**32 - 1}")
+
+
+def positive(example: str, limit: float = math.inf) -> Range:
+    return Range(lambda x: 0 < x < limit, f"a positive number, such as {example}")
+
+
+def up_to(limit: int) -> Range:
+    """A count. Its limit is far above real runs, and only catches a slip of the finger."""
+    return Range(lambda x: 1 <= x <= limit, f"1 or more, up to the limit of {limit:,}")
+
+
+def flag(
+    default: Any, help: str, allowed: Range | None = None, heading: str = "", **options: Any
+) -> Any:
+    """Declare a field that is also a flag. `options` go to argparse, such as `choices`.
+
+    In `--help`, a `heading` stands above this flag and those that follow it.
+    """
+    metadata = {"help": help, "allowed": allowed, "heading": heading, **options}
+    return field(default=default, metadata=metadata)
+
+
+def check_ranges(settings: Any) -> None:
+    """Raise `UserError` if a field of this dataclass is outside the range that its flag allows."""
+    for setting in fields(settings):
+        value, allowed = getattr(settings, setting.name), setting.metadata.get("allowed")
+        if allowed and value is not None and not allowed.holds(value):
+            raise UserError(f"{flag_name(setting.name)} is {value}: use {allowed.in_words}")
+
+
+def flag_name(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def spelled(name: str, value: Any) -> str:
+    """Write a setting as a user would type it."""
+    if value is None or value is False:
+        return flag_name(f"no_{name}")
+    return flag_name(name) if value is True else f"{flag_name(name)} {shlex.quote(str(value))}"
+
+
+class Parser(argparse.ArgumentParser):
+    """A parser whose mistakes are `UserError`s, and which returns only the flags that were given.
+
+    A command must be able to tell a default from the same value typed out: a resumed run, for
+    example, keeps its saved value for every flag that is left out.
+    """
+
+    def __init__(self, **options: Any) -> None:
+        # An abbreviation that works today would break as soon as a similar flag was added.
+        super().__init__(allow_abbrev=False, **options)
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}: see `{self.prog} --help`")
+
+    def parse_known_args(self, *args: Any, **kwargs: Any) -> Any:
+        """Refuse unknown flags in the subcommand, so that the remedy names its help."""
+        known, unknown = super().parse_known_args(*args, **kwargs)
+        if unknown:
+            self.error(f"unrecognised arguments: {' '.join(unknown)}")
+        return known, unknown
+
+    def add_flag(self, name: str, default: Any, group: Any = None, **options: Any) -> None:
+        """Add one flag. Its `default` is only shown in the help."""
+        if options.get("type") is bool:
+            options = {"action": "store_true", "help": options["help"]}
+        elif default not in (None, "") and "(default:" not in options["help"]:
+            options["help"] += f" (default: {default})"
+        if "type" in options and "choices" not in options:
+            options.setdefault("metavar", {int: "N", float: "X"}.get(options["type"]))
+        (group or self).add_argument(flag_name(name), default=argparse.SUPPRESS, **options)
+
+    def add_flags(
+        self,
+        settings: Any,
+        only: Collection[str] | None = None,
+        group: Any = None,
+        **changes: dict[str, Any],
+    ) -> None:
+        """Add the flags of a dataclass: all of them under their headings, or `only` some.
+
+        `settings` is the class, or an instance that has other defaults. `changes` has other
+        options for some flags, as in `steps={"help": "..."}`.
+        """
+        for setting in fields(settings):
+            name = setting.name
+            if not setting.metadata or (only is not None and name not in only):
+                continue
+            kind, *_ = get_args(setting.type) or [setting.type]  # int, for `int | None`
+            options = {"type": kind, **setting.metadata, **changes.get(name, {})}
+            del options["allowed"]
+            if (heading := options.pop("heading")) and only is None:
+                group = self.add_argument_group(heading)
+            self.add_flag(name, getattr(settings, name), group, **options)

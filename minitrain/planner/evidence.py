@@ -13,10 +13,9 @@ from minitrain.planner.estimate import Estimate, estimate
 from minitrain.planner.job import METHODS, Mix
 from minitrain.planner.question import Question
 from minitrain.precision.native import has_fast_matmul
-from minitrain.trainer.config import Settings
+from minitrain.trainer.config import TrainConfig, resolve
 from minitrain.trainer.fit import machine_memory
 from minitrain.trainer.learner import Learner
-from minitrain.trainer.options import TrainConfig
 
 # A100-80GB hours for 2T tokens, from Touvron et al. 2023.
 LLAMA_2_HOURS = {"7b": 184_320, "13b": 368_640, "34b": 1_038_336, "70b": 1_720_320}
@@ -24,7 +23,7 @@ LLAMA_2_HOURS = {"7b": 184_320, "13b": 368_640, "34b": 1_038_336, "70b": 1_720_3
 
 def estimate_here(config: TrainConfig) -> Estimate:
     """Estimate a resolved config's run on the CPU, at 20 GFLOP/s per rank."""
-    config = Settings.of(config)
+    config = resolve(config)
     emulated = not has_fast_matmul(config.dtype)
     job = replace(
         Question().job(),

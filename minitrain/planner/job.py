@@ -7,8 +7,9 @@ from functools import cached_property
 import torch
 
 from minitrain.architectures.interface import Sizes
+from minitrain.flags import spelled
 from minitrain.measure.hardware import Hardware
-from minitrain.trainer.options import DTYPES, spelled
+from minitrain.trainer.config import DTYPES
 from minitrain.trainer.state_size import Census, take_census
 
 METHODS = ("optimizer", "lora", "quantize")

@@ -7,10 +7,11 @@ from typing import Any, TypeVar
 
 from minitrain.architectures.interface import Sizes
 from minitrain.errors import UserError
+from minitrain.flags import flag
 from minitrain.measure.hardware import HARDWARE, Hardware
 from minitrain.planner.architecture import find_architecture
 from minitrain.planner.job import Job
-from minitrain.trainer.options import TrainConfig, flag
+from minitrain.trainer.config import TrainConfig
 from minitrain.trainer.sizes import parse_count, parse_size, parse_speed
 
 T = TypeVar("T")
@@ -27,53 +28,48 @@ class NotGiven(float):
 def _as_in_train(name: str) -> Any:
     """Declare the flag that `minitrain train` has under this name."""
     (theirs,) = (each for each in fields(TrainConfig) if each.name == name)
-    return field(default=theirs.default, metadata=theirs.metadata)
+    return field(default=theirs.default, metadata={**theirs.metadata, "heading": ""})
 
 
 @dataclass(frozen=True)
 class Question:
     """One field for each flag. Sizes are text, as people type them."""
 
-    model: str = flag("llama-2-7b", str, "a preset, a Hub name, a config.json, or a count like 7B")
-    tokens: str | None = flag(None, str, "tokens to train on (default: 20 per parameter)")
-    context: str | None = flag(None, str, "tokens in a sequence (default: the model's)")
-    batch_size: str | None = flag(None, str, "sequences per step (default: about 0.5M tokens)")
-    micro_batch: int | None = flag(None, int, "sequences at once (default: the fastest that fits)")
-    hardware: str = flag("a100-80gb", str, "the kind of device", choices=list(HARDWARE))
-    devices: int = flag(8, int, "how many of them")
-    memory: str | None = flag(None, str, "memory per device, in place of the hardware's")
-    tflops: float | None = flag(None, float, "its peak TFLOP/s in half precision, likewise")
-    fp32_tflops: float | None = flag(None, float, "its peak TFLOP/s in fp32, likewise")
-    link: str = flag("100Gbit/s", str, "how fast a device can send to other nodes, such as 25GB/s")
-    price: float = flag(2.0, float, "the price per device per hour, in any currency")
+    model: str = flag("llama-2-7b", "a preset, a Hub name, a config.json, or a count like 7B")
+    tokens: str | None = flag(None, "tokens to train on (default: 20 per parameter)")
+    context: str | None = flag(None, "tokens in a sequence (default: the model's)")
+    batch_size: str | None = flag(None, "sequences per step (default: about 0.5M tokens)")
+    micro_batch: int | None = flag(None, "sequences at once (default: the fastest that fits)")
+    hardware: str = flag("a100-80gb", "the kind of device", choices=list(HARDWARE))
+    devices: int = flag(8, "how many of them")
+    memory: str | None = flag(None, "memory per device, in place of the hardware's")
+    tflops: float | None = flag(None, "its peak TFLOP/s in half precision, likewise")
+    fp32_tflops: float | None = flag(None, "its peak TFLOP/s in fp32, likewise")
+    link: str = flag("100Gbit/s", "how fast a device can send to other nodes, such as 25GB/s")
+    price: float = flag(2.0, "the price per device per hour, in any currency")
     utilisation: float = flag(
         NotGiven(0.42),
-        float,
         "the share of peak FLOP/s while computing (default: worked out for the card and the mix)",
     )
-    overlap: float = flag(0.8, float, "the share of the traffic that hides behind computing")
-    reserve: float = flag(0.1, float, "the share of memory to leave free")
+    overlap: float = flag(0.8, "the share of the traffic that hides behind computing")
+    reserve: float = flag(0.1, "the share of memory to leave free")
     accounting: str = flag(
-        "ours", str, "bytes per parameter: ours, or the ZeRO paper's", choices=["ours", "paper"]
+        "ours", "bytes per parameter: ours, or the ZeRO paper's", choices=["ours", "paper"]
     )
     _: KW_ONLY
     node_size: int | None = flag(
-        None, int, "devices in a machine (default: 8, or 1 with a --link below 100Gbit/s)"
+        None, "devices in a machine (default: 8, or 1 with a --link below 100Gbit/s)"
     )
-    node_link: str | None = flag(
-        None, str, "how fast they send to each other (default: the card's)"
-    )
-    tensor_parallel: int = flag(1, int, "devices that share each matrix")
-    pipeline_parallel: int = flag(1, int, "stages of a pipeline")
+    node_link: str | None = flag(None, "how fast they send to each other (default: the card's)")
+    tensor_parallel: int = flag(1, "devices that share each matrix")
+    pipeline_parallel: int = flag(1, "stages of a pipeline")
     loss_chunk: int | None = flag(
         None,
-        int,
         "tokens whose logits are made at once (default: 2048 if need be)",
         metavar="TOKENS",
     )
     offload: str | None = flag(
         None,
-        str,
         "keep the state on a disk of this speed per device, such as 2GB/s",
         metavar="SPEED",
     )

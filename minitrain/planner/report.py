@@ -5,12 +5,12 @@ import math
 from dataclasses import asdict
 
 from minitrain.architectures import name_of
+from minitrain.flags import spelled
 from minitrain.measure.kinds import KINDS
 from minitrain.planner.alternatives import alternatives
 from minitrain.planner.estimate import Estimate, cheapest, devices_that_fit
 from minitrain.planner.job import METHODS, Job
-from minitrain.trainer.config_checks import LIMITS
-from minitrain.trainer.options import spelled
+from minitrain.trainer.config import MOST_RANKS
 
 MIX = ["precision", "recompute", "zero", "micro", "chunk"]
 MEMORY = ["weights", "Adam", "grads", "activ.", "other", "total"]
@@ -95,7 +95,7 @@ def _command(job: Job, best: Estimate, source: str | None) -> str:
         "context": context,
         "batch_size": job.batch_size,
         "steps": math.ceil(job.tokens / (job.batch_size * context)),
-        "nproc": job.devices if job.devices <= min(job.node_size, LIMITS["nproc"]) else None,
+        "nproc": job.devices if job.devices <= min(job.node_size, MOST_RANKS) else None,
         "offload": "." if job.offload else None,
     } | {name: x for name in METHODS if (x := getattr(job, name)) != getattr(Job, name)}
     flags = [spelled(name, x) for name, x in settings.items() if x is not None]

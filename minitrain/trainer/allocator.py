@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 
 from minitrain.pieces import PIECE
-from minitrain.trainer.config import Settings
+from minitrain.trainer.config import TrainConfig
 from minitrain.trainer.max_memory import limit_of
 from minitrain.trainer.run_peak import expected_peak
 
@@ -25,17 +25,17 @@ TRIM_EVERY = 4  # of the model's blocks in a pass
 IS_GLIBC = platform.libc_ver()[0] == "glibc"
 
 
-def tune_allocator(config: Settings) -> None:
+def tune_allocator(config: TrainConfig) -> None:
     """A run that has to be as small as it can be pays the full price."""
     if is_tight(config):
         give_back_freed_memory(smallest_to_give_back(config))
 
 
-def is_tight(config: Settings) -> bool:
+def is_tight(config: TrainConfig) -> bool:
     return bool(config.offload or config.max_memory or config.quantize)
 
 
-def trim_between(blocks: Sequence[nn.Module], config: Settings) -> None:
+def trim_between(blocks: Sequence[nn.Module], config: TrainConfig) -> None:
     """Give back the gaps during each pass, or they take much of what recomputation saves."""
 
     def after_forward(_block: nn.Module, _inputs: object, output: Tensor) -> None:
@@ -53,7 +53,7 @@ def trim() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
-def smallest_to_give_back(config: Settings) -> int:
+def smallest_to_give_back(config: TrainConfig) -> int:
     """The gaps between blocks under `LARGE` can equal all the tensors, so a tight run has none."""
     if config.max_memory is None or config.device.startswith("cuda"):
         return LARGE

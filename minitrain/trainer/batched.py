@@ -18,12 +18,12 @@ from minitrain.marks import is_shard
 from minitrain.optim import AdamW
 from minitrain.parallel.collectives import from_every_rank
 from minitrain.precision.loss_scaler import LossScaler
-from minitrain.trainer.config import Settings
+from minitrain.trainer.config import TrainConfig
 
 BATCH = 2**24  # elements. It bounds the square roots, which exist all at once, to 64 MB.
 
 
-def suits(config: Settings) -> bool:
+def suits(config: TrainConfig) -> bool:
     """The other methods step one tensor, or one piece of it, at a time."""
     one_at_a_time = config.offload or config.step_in_backward or not config.has_plain_adamw
     return config.device.startswith("cuda") and not one_at_a_time

@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from minitrain.errors import UserError
@@ -18,7 +17,7 @@ from minitrain.files import atomically, remove, rename
 from minitrain.hub.tensor_files import TensorFiles, write_tensors
 from minitrain.hub.weights import Weights
 
-FORMAT = 2  # one that holds all the weights and their moments in fp32 is still written in 1
+FORMAT = 2
 KEPT = 2
 
 
@@ -40,14 +39,12 @@ def save_checkpoint(
     with atomically(folder / f"step-{step:06}") as draft:
         draft.mkdir()
         files: dict[str, str] = {}
-        is_plain = "method" not in state
         for tensors in groups:
             path = draft / f"part-{len(files):03}.safetensors"
             write_tensors(path, tensors)
             files[path.name] = _file_checksum(path)
-            is_plain &= all(tensor.dtype == torch.float32 for tensor in tensors.values())
             del tensors  # before the next group is gathered
-        manifest = {"format": 1 if is_plain else FORMAT, "step": step, **state, "files": files}
+        manifest = {"format": FORMAT, "step": step, **state, "files": files}
         manifest["checksum"] = _checksum(manifest)
         (draft / "manifest.json").write_bytes(json.dumps(manifest, indent=2).encode() + b"\n")
         once_written()

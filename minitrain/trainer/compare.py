@@ -13,12 +13,11 @@ from minitrain.inputs.dataset import Corpus
 from minitrain.measure.memory import measure_memory
 from minitrain.measure.traffic import measure_traffic
 from minitrain.ranks.launch import launch
-from minitrain.trainer.config import TIMEOUT, Settings, resolve
+from minitrain.trainer.config import TrainConfig, resolve
 from minitrain.trainer.fit import check_fit
 from minitrain.trainer.learner import Learner
 from minitrain.trainer.loop import QUICK_EVALUATION
-from minitrain.trainer.machine import torchrun_ranks
-from minitrain.trainer.options import TrainConfig
+from minitrain.trainer.machine import TIMEOUT, torchrun_ranks
 
 # About as many bytes of activations as of training state, so that every technique has work to do.
 DEFAULTS = TrainConfig(
@@ -49,7 +48,7 @@ def check_comparison(request: TrainConfig) -> None:
         raise UserError(f"--steps is {request.steps}: use {FEWEST_STEPS} or more")
 
 
-def make_sides(request: TrainConfig) -> dict[str, Settings]:
+def make_sides(request: TrainConfig) -> dict[str, TrainConfig]:
     """Return each side's settings, or raise `UserError`."""
     check_comparison(request)
     plain = replace(request, precision="fp32", recompute="none", zero=0)
@@ -65,7 +64,7 @@ def make_sides(request: TrainConfig) -> dict[str, Settings]:
     return sides
 
 
-def run_sides(sides: dict[str, Settings], corpus: Corpus) -> dict[str, Outcome]:
+def run_sides(sides: dict[str, TrainConfig], corpus: Corpus) -> dict[str, Outcome]:
     """Return the figures of the rank that held the most."""
     plain = sides["plain"]
     ranks = launch(
@@ -94,7 +93,7 @@ def table(outcomes: dict[str, Outcome]) -> str:
     return "\n".join(lines)
 
 
-def _train_in_turn(sides: dict[str, Settings], corpus: Corpus) -> dict[str, Outcome] | str:
+def _train_in_turn(sides: dict[str, TrainConfig], corpus: Corpus) -> dict[str, Outcome] | str:
     """The sides take each step one after another, so that a busy machine slows them all alike."""
     config = sides["plain"]
     learners = {name: Learner(settings) for name, settings in sides.items()}

@@ -1,22 +1,21 @@
-"""The settings that a run goes by: its options, with all that they leave open filled in."""
+"""The settings of a training run: one field for each flag of `minitrain train`.
 
-from dataclasses import KW_ONLY, asdict, dataclass, replace
+The user's flags make a `TrainConfig` in which some fields are still `AUTO`. `resolve` checks it and
+fills those in, once. Everything after that reads the result, and never changes it.
+"""
+
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 import torch
 
-from minitrain.architectures import DEFAULT
+from minitrain.architectures import ARCHITECTURES, DEFAULT
+from minitrain.architectures.interface import ModelConfig
 from minitrain.errors import UserError
+from minitrain.flags import NOT_NEGATIVE, SEEDS, Range, check_ranges, flag, positive, up_to
 from minitrain.measure.kernels import Kernels, kernels_of
-from minitrain.trainer.config_checks import (
-    check_batch_splits,
-    check_methods,
-    check_ranges,
-    check_step_in_backward,
-)
 from minitrain.trainer.machine import cores, find_device, local_ranks, torchrun_ranks
-from minitrain.trainer.options import DTYPES as DTYPES  # programs import it from here
-from minitrain.trainer.options import PRECISIONS, TrainConfig
 from minitrain.trainer.recomputation import (
     BlockPlan,
     gpt_options,
@@ -25,34 +24,217 @@ from minitrain.trainer.recomputation import (
     with_adapters,
 )
 
+AUTO: Any = None  # a value that `resolve` chooses, from the machine and the other settings
+DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+STOCHASTIC = "bf16-stochastic"
+PRECISIONS = DTYPES | {STOCHASTIC: torch.bfloat16}
+SMALL: ModelConfig = ARCHITECTURES[DEFAULT].config()  # the model that no flag has changed
+SHAPE = ("layers", "heads", "width")
+MOST_RANKS = 256  # that `--nproc` starts. torchrun may start more.
 TOKENS_AT_ONCE = 1024  # in a micro-batch of a trained Llama, unless told: SmolLM2 then takes 2 GB
-TIMEOUT = 600  # seconds that a rank waits for the others
 
 
-@dataclass(frozen=True)
-class Settings(TrainConfig):
-    """What `resolve` makes of a `TrainConfig`: nothing is left open."""
+@dataclass(frozen=True, kw_only=True)
+class TrainConfig:
+    """All that decides what a run does. A run folder's config.json stores these fields by name."""
 
-    _: KW_ONLY
-    micro_batch: int
-    recompute: str
-    zero: int
-    nproc: int
-    threads: int
-    device: str
+    data: str | None = flag(
+        None,
+        "a file or a folder of text, JSON, CSV or parquet (default: Python's standard library)",
+        metavar="PATH",
+        heading="data",
+    )
+    val_data: str | None = flag(
+        None, "the data to validate on (default: the last tenth of --data)", metavar="PATH"
+    )
+    columns: str | None = flag(
+        None,
+        "the keys to read, as in prompt=KEY,reply=KEY (default: the usual ones)",
+        metavar="PART=KEY,...",
+    )
+    data_format: str = flag(
+        "auto", "text takes even records as plain text", choices=["auto", "text"]
+    )
+    encoding: str | None = flag(
+        None, "how the data was saved, such as cp1252 (default: Unicode)", metavar="NAME"
+    )
+    context: int = flag(
+        SMALL.context,
+        "the most tokens in a sequence; 512 from a trained Llama, or more if an example needs it",
+        up_to(10**8),
+    )
 
-    @staticmethod
-    def of(config: TrainConfig) -> "Settings":
-        return config if isinstance(config, Settings) else resolve(config)
+    init_from: str | None = flag(
+        None,
+        "a GPT-2 or a Llama to start from: a name on the Hugging Face Hub, a folder or a run",
+        metavar="NAME_OR_DIR",
+        heading="model",
+    )
+    architecture: str = flag(DEFAULT, "the kind of a new model", choices=ARCHITECTURES.keys())
+    layers: int = flag(SMALL.layers, "transformer blocks", up_to(2048))
+    heads: int = flag(SMALL.heads, "attention heads in a block", up_to(10**6))
+    kv_heads: int | None = flag(
+        None, "a Llama's heads of keys and values (default: --heads)", up_to(10**6)
+    )
+    width: int = flag(SMALL.width, "the length of the vector that stands for a token", up_to(10**6))
+    dropout: float = flag(
+        SMALL.dropout,
+        "the share of activations dropped",
+        Range(lambda x: 0 <= x < 1, "at least 0 and less than 1"),
+    )
+
+    steps: int = flag(
+        1000, "optimizer steps; with --init-from, 3 epochs", up_to(10**15), heading="learning"
+    )
+    epochs: float | None = flag(
+        None, "passes over the data, in place of --steps", positive("3 or 0.5", limit=10**15)
+    )
+    batch_size: int = flag(12, "sequences per step, all ranks together", up_to(10**7))
+    lr: float = flag(
+        3e-3, "the peak learning rate; 0.0001 with --init-from, 0.001 with --lora", positive("3e-3")
+    )
+    warmup: int | None = flag(
+        None, "steps over which the rate climbs (default: a tenth)", NOT_NEGATIVE
+    )
+    weight_decay: float = flag(0.1, "AdamW's decay of the matrices", NOT_NEGATIVE)
+    clip: float = flag(
+        1.0,
+        "the largest gradient norm; 0 turns clipping off",
+        Range(lambda x: 0 <= x < torch.inf, "a positive number, or 0 for no clipping"),
+    )
+    seed: int = flag(0, "decides the initial weights, the batches and dropout", SEEDS)
+
+    micro_batch: int = flag(
+        AUTO,
+        "sequences per rank at once, for gradient accumulation (default: its share, or about "
+        "1024 tokens from a trained Llama)",
+        up_to(10**7),
+        heading="saving memory",
+    )
+    precision: str = flag("fp32", "the type that the model computes in", choices=list(PRECISIONS))
+    recompute: str = flag(
+        AUTO,
+        "gradient checkpointing (default: none, or selective with a budget)",
+        choices=["none", "selective", "full"],
+    )
+    activation_budget: str | None = flag(
+        None,
+        "activation memory per rank, such as 500MB: recompute just enough to fit",
+        metavar="SIZE",
+    )
+    zero: int = flag(
+        AUTO, "ZeRO stage (default: 0, or 3 on several ranks with adamw)", choices=[0, 1, 2, 3]
+    )
+    loss_chunk: int | None = flag(
+        None,
+        "make the logits of only this many tokens at once, such as 128",
+        up_to(10**8),
+        metavar="TOKENS",
+    )
+    step_in_backward: bool = flag(
+        False, "use and free each gradient once it is final; needs --clip 0"
+    )
+    offload: str | None = flag(
+        None, "keep the weights, gradients and moments in files there", metavar="DIR"
+    )
+    max_memory: str | None = flag(
+        None,
+        "such as 2GB: choose the fastest micro-batch, recomputation and loss chunk that fit",
+        metavar="SIZE",
+    )
+
+    optimizer: str = flag(
+        "adamw",
+        "adamw8bit keeps each moment in a byte",
+        choices=["adamw", "adamw8bit"],
+        heading="fewer bits, or fewer weights",
+    )
+    lora: int | None = flag(
+        None,
+        "freeze the model, and train adapters of this rank, such as 8",
+        up_to(10**6),
+        metavar="RANK",
+    )
+    quantize: str | None = flag(
+        None, "with --lora, keep the blocks' frozen matrices in 4 bits", choices=["nf4"]
+    )
+
+    nproc: int = flag(
+        AUTO,
+        "ranks: the world size (default: 1, or torchrun's)",
+        up_to(MOST_RANKS),
+        heading="machine",
+    )
+    threads: int = flag(AUTO, "threads per rank (default: the cores, shared out)", up_to(1024))
+    device: str = flag(AUTO, "cpu, cuda, cuda:N or mps (default: cuda if there is one)")
+
+    out: str | None = flag(
+        None, "a new folder for the run (default: runs/1, runs/2, ...)", heading="records"
+    )
+    eval_every: int = flag(
+        100, "most steps between validations; 0 for the two ends only", NOT_NEGATIVE
+    )
+    save_every: int = flag(
+        100, "most steps between checkpoints; 0 saves at the end only", NOT_NEGATIVE
+    )
+    tensorboard: bool = flag(False, "also write the metrics for TensorBoard")
+
+    # The rest are not flags. These come from the model that --init-from names.
+    vocab_size: int = SMALL.vocab_size
+    positions: int | None = None  # the model's own context, which may be longer than the run's
+    model_options: dict[str, Any] = field(default_factory=dict, hash=False)  # its other fields
+    base_checksum: str | None = None  # with --lora: of the frozen weights
+    base_revision: str | None = None  # with --lora: their commit, if they are on the Hub
+
+    # These come from the data.
+    longest: int | None = None  # the most tokens in an example, if all of the data is examples
+    today: str | None = None  # such as 2024-07-26, if the chat template tells the date
+    rules: int = 2  # for reading it. A run from before format 4 has 1, and so keeps its tokens.
+
+    @property
+    def model(self) -> ModelConfig:
+        return ARCHITECTURES[self.architecture].config(
+            vocab_size=self.vocab_size,
+            context=self.positions or self.context,
+            layers=self.layers,
+            heads=self.heads,
+            width=self.width,
+            dropout=self.dropout,
+            **({"kv_heads": self.kv_heads} if self.kv_heads else {}) | self.model_options,
+        )
+
+    @property
+    def length(self) -> int:
+        """The most tokens that a sequence of this run really has."""
+        return self.longest or self.context
 
     @property
     def dtype(self) -> torch.dtype:
+        """The type that the model computes in."""
         return PRECISIONS[self.precision]
 
     @property
     def trained_dtype(self) -> torch.dtype:
         """The type of what the optimizer steps, and of its gradients."""
         return self.dtype if self.is_stochastic else torch.float32
+
+    @property
+    def is_stochastic(self) -> bool:
+        return self.precision == STOCHASTIC
+
+    @property
+    def has_plain_adamw(self) -> bool:
+        return self.optimizer == "adamw" and not self.is_stochastic
+
+    @property
+    def method(self) -> dict[str, Any]:
+        """The settings that decide what a checkpoint holds, where they are not the defaults."""
+        names = ("optimizer", "lora", "quantize", "base_checksum")
+        return {n: x for n in names if (x := getattr(self, n)) != getattr(TrainConfig, n)}
+
+    @property
+    def ranks_in_words(self) -> str:
+        return f"{self.nproc} rank{'' if self.nproc == 1 else 's'} on {self.device}"
 
     @property
     def trains_in_place(self) -> bool:
@@ -82,49 +264,139 @@ class Settings(TrainConfig):
         return plan_by_rule(stages, self.recompute)
 
 
-def resolve(config: TrainConfig) -> Settings:
-    """Return `config` with its defaults filled in, or raise `UserError`."""
-    check_ranges(config)
+def resolve(request: TrainConfig) -> TrainConfig:
+    """Return `request` with a value for each `AUTO`, or raise `UserError` if it cannot be run."""
     started = torchrun_ranks()
-    if started and config.nproc not in (None, started):
-        raise UserError(f"--nproc is {config.nproc}, but torchrun started {started}: omit --nproc")
-    nproc = started or config.nproc or 1
-    here = local_ranks(nproc)
+    if started and request.nproc not in (AUTO, started):
+        raise UserError(f"--nproc is {request.nproc}, but torchrun started {started}: omit --nproc")
+    check_ranges(replace(request, nproc=AUTO) if started else request)
+    _check_model(request)
 
-    shards = nproc > 1 and config.optimizer == "adamw"
-    zero = config.zero if config.zero is not None else (3 if shards else 0)
-    check_methods(config, zero)
-    device = find_device(config.device, here, distributed=bool(zero or started or nproc > 1))
-    if config.offload is not None and device == "mps":  # it frees a weight by resizing its storage
+    nproc = started or request.nproc or 1
+    zero = request.zero
+    if zero is AUTO:
+        zero = 3 if nproc > 1 and request.optimizer == "adamw" else 0
+    usual_recompute = "none" if request.activation_budget is None else "selective"
+    distributed = bool(zero or started or nproc > 1)
+    config = replace(
+        request,
+        nproc=nproc,
+        zero=zero,
+        recompute=request.recompute or usual_recompute,
+        micro_batch=_micro_batch(request, nproc),
+        threads=request.threads or max(1, cores() // local_ranks(nproc)),
+        device=find_device(request.device, local_ranks(nproc), distributed),
+    )
+    _check_fewer_bits(config)
+    _check_savings(config)
+    return config
+
+
+def _micro_batch(request: TrainConfig, nproc: int) -> int:
+    """Check that the batch splits evenly, and return the sequences that a rank takes at once."""
+    batch_size, micro_batch = request.batch_size, request.micro_batch
+    share = batch_size // nproc
+    near = _multiples_near(batch_size, nproc * (micro_batch or 1))
+    if batch_size % nproc:
+        raise UserError(
+            f"--batch-size {batch_size} does not split among {nproc} ranks: use --batch-size {near}"
+        )
+    if micro_batch and share % micro_batch:
+        raise UserError(
+            f"--micro-batch {micro_batch} does not divide a rank's {share} sequences: use one of "
+            f"{', '.join(map(str, _divisors(share)))}, or --batch-size {near}"
+        )
+    if micro_batch:
+        return micro_batch
+    is_trained_llama = request.init_from and request.architecture != DEFAULT
+    if is_trained_llama and not request.step_in_backward:
+        return max((n for n in _divisors(share) if n * request.length <= TOKENS_AT_ONCE), default=1)
+    return share
+
+
+def _check_model(config: TrainConfig) -> None:
+    if config.width % config.heads:
+        raise UserError(
+            f"--width {config.width} does not split among {config.heads} heads: "
+            f"use --width {_multiples_near(config.width, config.heads)}"
+        )
+    if config.kv_heads and config.architecture == DEFAULT:
+        raise UserError("a GPT-2 has keys and values for every head: add --architecture llama")
+    try:
+        config.model  # noqa: B018 (a model's config checks its own shape)
+    except ValueError as error:
+        raise UserError(f"{error}: change --heads, --kv-heads or --width") from None
+
+
+def _check_fewer_bits(config: TrainConfig) -> None:
+    """Refuse methods that do not go together. docs/memory.md has these rules as a table."""
+    if config.quantize and not config.lora:
+        raise UserError("--quantize leaves nothing to train in the matrices: add --lora 8")
+    if config.lora and not config.init_from:
+        raise UserError("--lora freezes the model, so it needs a trained one: add --init-from")
+    if config.lora and config.lora > config.width:
+        raise UserError(
+            f"--lora {config.lora} is above the model's width, and so adds no rank: use from 1 to "
+            f"{config.width}"
+        )
+    if config.optimizer == "adamw8bit" and config.zero:
+        raise UserError(
+            "--optimizer adamw8bit shares a scale among weights, and ZeRO would cut through those "
+            "blocks: use --zero 0"
+        )
+    if config.optimizer == "adamw8bit" and config.offload:
+        raise UserError(
+            "--offload keeps fp32 moments on the disk, where they take no memory: omit --offload, "
+            "or --optimizer adamw8bit"
+        )
+    if config.is_stochastic and config.offload:
+        raise UserError(
+            "--offload keeps fp32 masters on the disk, where they take no memory: omit --offload, "
+            "or use bf16 in place of bf16-stochastic"
+        )
+
+
+def _check_savings(config: TrainConfig) -> None:
+    """Refuse a way of saving memory that the other settings rule out."""
+    if config.activation_budget is not None and config.recompute != "selective":
+        raise UserError(
+            f"--activation-budget plans the recomputation: omit --recompute {config.recompute}"
+        )
+    if config.offload == "":
+        raise UserError("--offload is empty: name a folder, such as . for this one")
+    if config.offload and config.device == "mps":  # it frees a weight by resizing its storage
         raise UserError(
             "torch cannot free an offloaded weight on an Apple GPU: "
             "use --device cpu for --offload and --ladder"
         )
-    if config.activation_budget is not None and config.recompute not in (None, "selective"):
+    if config.offload and config.nproc > 1 and config.zero != 3:
         raise UserError(
-            f"--activation-budget plans the recomputation: omit --recompute {config.recompute}"
+            f"--offload is ZeRO-3 with its shards in files: use --zero 3, not {config.zero}"
         )
-    if config.offload is not None and nproc > 1 and zero != 3:
-        raise UserError(f"--offload is ZeRO-3 with its shards in files: use --zero 3, not {zero}")
-    check_batch_splits(config, nproc)
-    share = config.batch_size // nproc
-    micro_batch = config.micro_batch or _usual_micro_batch(config, share)
-    if config.step_in_backward:
-        check_step_in_backward(config, micro_batch, share)
-    return replace(
-        Settings(**asdict(config)),
-        recompute=config.recompute or ("none" if config.activation_budget is None else "selective"),
-        nproc=nproc,
-        zero=zero,
-        micro_batch=micro_batch,
-        threads=config.threads or max(1, cores() // here),
-        device=device,
-    )
+
+    obstacles = []
+    if config.clip:
+        obstacles.append("clipping needs the norm of all the gradients (add --clip 0)")
+    if config.micro_batch < (share := config.batch_size // config.nproc):
+        obstacles.append(
+            "gradient accumulation needs the gradients of later micro-batches "
+            f"(use --micro-batch {share}, or a smaller --batch-size)"
+        )
+    if config.precision == "fp16":
+        obstacles.append(
+            "fp16's loss scaler skips the step if any gradient overflows (use --precision bf16)"
+        )
+    if config.step_in_backward and obstacles:
+        raise UserError(
+            "--step-in-backward steps each weight as soon as backward reaches it, but "
+            + ", and ".join(obstacles)
+        )
 
 
-def _usual_micro_batch(config: TrainConfig, share: int) -> int:
-    is_trained_llama = config.init_from and config.architecture != DEFAULT
-    if not is_trained_llama or config.step_in_backward:
-        return share
-    most = min(share, TOKENS_AT_ONCE // config.length)
-    return next((size for size in range(most, 0, -1) if share % size == 0), 1)
+def _divisors(number: int) -> list[int]:
+    return [n for n in range(1, number + 1) if number % n == 0]
+
+
+def _multiples_near(number: int, factor: int) -> str:
+    below = number // factor * factor
+    return f"{below} or {below + factor}" if below else str(factor)

@@ -10,7 +10,7 @@ from minitrain.errors import UserError
 from minitrain.measure.formulas import FP32
 from minitrain.offload.disk import File
 from minitrain.trainer.checkpoint import KEPT
-from minitrain.trainer.config import Settings
+from minitrain.trainer.config import TrainConfig
 from minitrain.trainer.machine import local_ranks
 from minitrain.trainer.sizes import format_size
 from minitrain.trainer.state_size import census_of
@@ -19,7 +19,7 @@ STATE = 3 * FP32  # bytes per parameter: a weight, and Adam's two moments
 IN_MEMORY = ("tmpfs", "ramfs")  # kinds of file system
 
 
-def offload_bytes(config: Settings) -> tuple[int, int]:
+def offload_bytes(config: TrainConfig) -> tuple[int, int]:
     """Return the size of this machine's offload files, and the bytes written to them per step."""
     census, here = census_of(config), local_ranks(config.nproc)
     count = census.trained * here // config.nproc
@@ -29,7 +29,7 @@ def offload_bytes(config: Settings) -> tuple[int, int]:
     return frozen + count * (STATE + gradient), count * (STATE + micro_batches * gradient)
 
 
-def run_folder_bytes(config: Settings, done: int, saved: int) -> int:
+def run_folder_bytes(config: TrainConfig, done: int, saved: int) -> int:
     """Return the most that the run's folder will grow by. It has `saved` checkpoints so far."""
     left = config.steps - done
     due = left if config.save_every else min(left, 1)  # the clock may call for one at any step
@@ -48,7 +48,7 @@ def check_folder(folder: Path) -> None:
         raise UserError(f"cannot write to {folder} ({cause}): choose another --offload") from None
 
 
-def check_disk(config: Settings, run: Path, done: int, saved: int) -> list[str]:
+def check_disk(config: TrainConfig, run: Path, done: int, saved: int) -> list[str]:
     """Raise `UserError` unless the offload files and the run's folder fit. Return what to say."""
     assert config.offload
     folder = Path(config.offload)

@@ -7,7 +7,7 @@ from pathlib import Path
 import psutil
 
 from minitrain.errors import RankError, UserError, is_out_of_memory
-from minitrain.trainer.config import Settings
+from minitrain.trainer.config import TrainConfig
 from minitrain.trainer.machine import local_ranks
 from minitrain.trainer.state_size import held_bytes
 
@@ -15,7 +15,7 @@ CONTAINER_LIMITS = ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.l
 PROCESS_BYTES = 200_000_000  # what Python and torch take in each rank, beyond the code they share
 
 
-def check_fit(config: Settings) -> None:
+def check_fit(config: TrainConfig) -> None:
     """The estimate is a floor: it leaves out temporaries."""
     ranks, present = local_ranks(config.nproc), machine_memory()
     activations = ranks * config.plan.peak  # on any device, this checks the budget
@@ -46,7 +46,7 @@ def check_fit(config: Settings) -> None:
 
 
 @contextmanager
-def explaining_memory(config: Settings) -> Iterator[None]:
+def explaining_memory(config: TrainConfig) -> Iterator[None]:
     """Name the flags that would help, if memory runs out all the same."""
     try:
         yield
@@ -60,7 +60,7 @@ def explaining_memory(config: Settings) -> Iterator[None]:
         raise
 
 
-def _remedies(config: Settings, state_fits: bool = True) -> str:
+def _remedies(config: TrainConfig, state_fits: bool = True) -> str:
     size = f"{machine_memory() // 10**6}MB" if config.device == "cpu" else "SIZE"
     # An old card has no fused attention in bf16. The step inside backward cannot use fp16.
     half = "fp16" if config.kernels == "old cuda" else "bf16"

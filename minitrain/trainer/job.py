@@ -12,17 +12,17 @@ import torch.distributed as dist
 
 from minitrain.errors import RankError, Stopped, UserError
 from minitrain.files import emptied_on_failure
+from minitrain.flags import spelled
 from minitrain.inputs.tokens import counted
 from minitrain.parallel.collectives import from_every_rank
 from minitrain.parallel.group import join_group
 from minitrain.ranks.launch import launch
 from minitrain.terminal import CLOSED_PIPE, say, warn
-from minitrain.trainer.config import TIMEOUT, Settings
+from minitrain.trainer.config import TrainConfig
 from minitrain.trainer.fit import explaining_memory
 from minitrain.trainer.loop import Ending, train
-from minitrain.trainer.machine import torchrun_ranks
+from minitrain.trainer.machine import TIMEOUT, torchrun_ranks
 from minitrain.trainer.max_memory import describe_choice
-from minitrain.trainer.options import spelled
 from minitrain.trainer.recomputation import describe_plan
 from minitrain.trainer.records import Records
 from minitrain.trainer.resume import changes, find_run
@@ -142,7 +142,7 @@ def check_same_start(text_checksum: str, done: int, micro_batch: int = 1) -> Non
         raise UserError("the ranks have different micro-batches: give each the same --micro-batch")
 
 
-def _warn_if_worse(metrics: list[dict[str, Any]], config: Settings) -> None:
+def _warn_if_worse(metrics: list[dict[str, Any]], config: TrainConfig) -> None:
     """Too high a rate can ruin a model while every number stays finite."""
     first, last = metrics[0].get("loss"), metrics[-1].get("loss")
     final = metrics[-1].get("val_loss", last)

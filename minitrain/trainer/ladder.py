@@ -17,11 +17,11 @@ from minitrain.parallel.materialise import Init
 from minitrain.ranks.launch import launch
 from minitrain.trainer.adapters import trained_parameters
 from minitrain.trainer.allocator import tune_allocator
-from minitrain.trainer.config import TIMEOUT, Settings, resolve
+from minitrain.trainer.config import STOCHASTIC, TrainConfig, resolve
 from minitrain.trainer.fit import check_fit, explaining_memory
 from minitrain.trainer.learner import Learner
 from minitrain.trainer.loop import QUICK_EVALUATION
-from minitrain.trainer.options import STOCHASTIC, TrainConfig
+from minitrain.trainer.machine import TIMEOUT
 from minitrain.trainer.speed import peak_memory
 
 T = TypeVar("T")
@@ -32,7 +32,7 @@ LORA_SPEED_UP = 10  # times the rate of the other rungs, as in the defaults of `
 
 class Rung(NamedTuple):
     below: str | None  # the rung that this one adds a technique to
-    config: Settings
+    config: TrainConfig
 
 
 @dataclass(frozen=True)
@@ -93,20 +93,20 @@ def climb(
         yield name, replace(outcome, below=rung.below, same_bits=is_same)
 
 
-def pretrained(config: Settings, corpus: Corpus, path: Path) -> Init:
+def pretrained(config: TrainConfig, corpus: Corpus, path: Path) -> Init:
     """Train a new model into the file `path`, since LoRA has nothing to adapt in random weights."""
     in_a_new_process(config, _train, corpus, None, path)
     return Weights(TensorFiles([path]), "").fill
 
 
-def in_a_new_process(config: Settings, work: Callable[..., T], *args: Any) -> T:
+def in_a_new_process(config: TrainConfig, work: Callable[..., T], *args: Any) -> T:
     """A process never forgets its peak, so each rung needs its own."""
     options: dict[str, Any] = {"threads": config.threads, "device": config.device}
     with explaining_memory(config):
         return launch(work, config, *args, nproc=1, timeout=TIMEOUT, **options)[0]
 
 
-def _train(config: Settings, corpus: Corpus, init: Init | None, path: Path) -> tuple[int, float]:
+def _train(config: TrainConfig, corpus: Corpus, init: Init | None, path: Path) -> tuple[int, float]:
     """Train into the file `path`. Return the peak of memory, and the speed."""
     tune_allocator(config)
     learner = Learner(config, init)
@@ -115,7 +115,7 @@ def _train(config: Settings, corpus: Corpus, init: Init | None, path: Path) -> t
     return peak, speed
 
 
-def _measure(config: Settings, corpus: Corpus, init: Init, path: Path) -> Outcome:
+def _measure(config: TrainConfig, corpus: Corpus, init: Init, path: Path) -> Outcome:
     """Validate in fp32, as `eval` does. bf16 would round away much of what a short run learns."""
     peak, speed = _train(config, corpus, init, path)
     trained = Weights(TensorFiles([path]), "")
@@ -124,7 +124,9 @@ def _measure(config: Settings, corpus: Corpus, init: Init, path: Path) -> Outcom
     return Outcome(None, peak, speed, loss, trained.checksum(sorted(trained.files.shapes)))
 
 
-def _measure_first(config: Settings, corpus: Corpus, init: Init, path: Path, seeds: int) -> Outcome:
+def _measure_first(
+    config: TrainConfig, corpus: Corpus, init: Init, path: Path, seeds: int
+) -> Outcome:
     outcome = _measure(config, corpus, init, path)
     others = (replace(config, seed=config.seed + more) for more in range(1, seeds))
     losses = [_measure(other, corpus, init, path).val_loss for other in others]
@@ -137,7 +139,7 @@ def _validate(learner: Learner, corpus: Corpus) -> float:
     return learner.evaluate(batch)
 
 
-def tokens_per_second(learn: Callable[..., Any], config: Settings, corpus: Corpus) -> float:
+def tokens_per_second(learn: Callable[..., Any], config: TrainConfig, corpus: Corpus) -> float:
     """Call `learn(batch, step)` for every step, and return the median speed after the first."""
     speeds = []
     for step in range(1, config.steps + 1):

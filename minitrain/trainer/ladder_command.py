@@ -9,17 +9,17 @@ from typing import Any
 
 from minitrain.errors import UserError
 from minitrain.files import write_text
+from minitrain.flags import spelled
 from minitrain.hub.chat_format import ChatFormat
 from minitrain.hub.tokenizer import Bytes
 from minitrain.parallel.materialise import Init
 from minitrain.terminal import say
 from minitrain.trainer.compare import check_comparison
-from minitrain.trainer.config import resolve
+from minitrain.trainer.config import TrainConfig, resolve
 from minitrain.trainer.disk_use import check_folder
 from minitrain.trainer.fit import check_fit
 from minitrain.trainer.ladder import PLAIN, TRUNK, Outcome, climb, make_rungs, pretrained
 from minitrain.trainer.machine import bf16_notes
-from minitrain.trainer.options import TrainConfig, spelled
 from minitrain.trainer.pretrained import Pretrained
 from minitrain.trainer.run_folder import RunFolder
 from minitrain.trainer.setup import fitted_to, with_data

@@ -26,8 +26,7 @@ from minitrain.trainer import batched
 from minitrain.trainer.adapters import adapted_init, adapted_model
 from minitrain.trainer.allocator import trim_between
 from minitrain.trainer.chunked import chunked_loss_share, end_in_the_loss
-from minitrain.trainer.config import Settings
-from minitrain.trainer.options import TrainConfig
+from minitrain.trainer.config import TrainConfig
 from minitrain.trainer.placement import Replicas, Shards, ShardsOnDisk
 from minitrain.trainer.recomputation import apply_plan
 
@@ -39,7 +38,7 @@ class Learner:
         self, config: TrainConfig, init: Init | None = None, adapter: Init | None = None
     ) -> None:
         """`init` gives the weights their values, and `adapter` LoRA's. Or else they are new."""
-        self.config = config = Settings.of(config)
+        self.config = config
         self.device = torch.device(config.device)
         if self.device.index is not None:  # or whatever asks for the current GPU would get GPU 0
             torch.cuda.set_device(self.device)
@@ -155,7 +154,7 @@ class Learner:
         return nullcontext()
 
 
-def _empty_module(config: Settings) -> nn.Module:
+def _empty_module(config: TrainConfig) -> nn.Module:
     """A weight that gets no master is read straight into the type that it computes in."""
     module = adapted_model(config.model, config.lora, config.quantize)
     for parameter in module.parameters():
@@ -182,7 +181,7 @@ def _initial_values(config: ModelConfig, weights: Init | None) -> Init:
     return init
 
 
-def _optimizer_for(parameters: list[Tensor], config: Settings) -> AdamW:
+def _optimizer_for(parameters: list[Tensor], config: TrainConfig) -> AdamW:
     groups = decay_groups(parameters)
     options: dict[str, Any] = {"betas": (0.9, 0.99), "weight_decay": config.weight_decay}
     if config.optimizer == "adamw8bit":

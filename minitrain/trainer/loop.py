@@ -17,7 +17,7 @@ from minitrain.parallel.materialise import Init
 from minitrain.terminal import say
 from minitrain.trainer.allocator import tune_allocator
 from minitrain.trainer.checkpoint import Checkpoint
-from minitrain.trainer.config import Settings
+from minitrain.trainer.config import TrainConfig
 from minitrain.trainer.dashboard import dashboard
 from minitrain.trainer.learner import Learner
 from minitrain.trainer.progress import Progress
@@ -67,7 +67,7 @@ class _AskedToStop(Exception):
 
 
 def train(
-    config: Settings,
+    config: TrainConfig,
     corpus: Corpus,
     init: Init | None,
     checkpoint: Checkpoint | None,

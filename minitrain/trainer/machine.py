@@ -10,6 +10,8 @@ from minitrain.errors import UserError
 from minitrain.measure.kernels import kernels_of
 from minitrain.parallel.group import NO_NCCL
 
+TIMEOUT = 600  # seconds that a rank waits for the others
+
 
 def torchrun_ranks() -> int | None:
     """Return the number of ranks if a launcher such as `torchrun` started this process."""

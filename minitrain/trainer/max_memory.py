@@ -7,9 +7,9 @@ from itertools import product
 
 from minitrain.architectures import architecture_of
 from minitrain.errors import UserError
-from minitrain.trainer.config import Settings, resolve
+from minitrain.flags import spelled
+from minitrain.trainer.config import AUTO, TrainConfig, resolve
 from minitrain.trainer.disk_use import offload_bytes
-from minitrain.trainer.options import TrainConfig, spelled
 from minitrain.trainer.run_peak import MB, expected_peak
 from minitrain.trainer.sizes import format_size, parse_size
 
@@ -30,7 +30,7 @@ def limit_of(size: str) -> int:
     return limit
 
 
-def choose(request: TrainConfig, given: Collection[str] = ()) -> Settings:
+def choose(request: TrainConfig, given: Collection[str] = ()) -> TrainConfig:
     """Fill in what `request` leaves open, or raise `UserError` if nothing fits.
 
     `given` names the flags whose None was asked for, as by `--no-loss-chunk`.
@@ -47,7 +47,7 @@ def choose(request: TrainConfig, given: Collection[str] = ()) -> Settings:
     return best
 
 
-def mixes(request: TrainConfig, given: Collection[str] = ()) -> list[Settings]:
+def mixes(request: TrainConfig, given: Collection[str] = ()) -> list[TrainConfig]:
     """List every way to fill in the micro-batch, the recomputation and the loss chunk."""
     usual = resolve(request)
     share = usual.batch_size // usual.nproc
@@ -73,7 +73,7 @@ def mixes(request: TrainConfig, given: Collection[str] = ()) -> list[Settings]:
     return found
 
 
-def extra_work(mix: Settings) -> int:
+def extra_work(mix: TrainConfig) -> int:
     """Price what a mix adds to a step, in floating-point operations."""
     sizes = architecture_of(mix.model).sizes(mix.model)
     one_pass = CPU_PASS if mix.device == "cpu" else GPU_PASS
@@ -86,7 +86,7 @@ def extra_work(mix: Settings) -> int:
     return mix.batch_size // (mix.nproc * mix.micro_batch) * (waiting + recomputing)
 
 
-def describe_choice(config: Settings) -> str:
+def describe_choice(config: TrainConfig) -> str:
     where = "on each GPU" if config.device.startswith("cuda") else "in all"
     return (
         f"To fit --max-memory {config.max_memory}: {_flags(config)}\n"
@@ -94,7 +94,7 @@ def describe_choice(config: Settings) -> str:
     )
 
 
-def _recomputing_less(mix: Settings) -> Iterator[Settings]:
+def _recomputing_less(mix: TrainConfig) -> Iterator[TrainConfig]:
     """A rule treats all blocks alike. With room to spare, a budget can leave some as they are."""
     least, most = mix.plan.peak, replace(mix, recompute="none").plan.peak
     for step in range(1, BUDGETS):
@@ -103,17 +103,17 @@ def _recomputing_less(mix: Settings) -> Iterator[Settings]:
 
 
 def _refusal(request: TrainConfig, given: Collection[str]) -> str:
-    def smallest(request: TrainConfig, given: Collection[str]) -> Settings:
+    def smallest(request: TrainConfig, given: Collection[str]) -> TrainConfig:
         return min(mixes(request, given), key=expected_peak)
 
     least = expected_peak(smallest(request, given))
     ways = [f"this run needs at least {_megabytes(least)}"]
-    unbound = replace(request, micro_batch=None, recompute=None, activation_budget=None)
+    unbound = replace(request, micro_batch=AUTO, recompute=AUTO, activation_budget=None)
     freed = smallest(replace(unbound, loss_chunk=None), ())
     if (need := expected_peak(freed)) < least:
         ways.append(f"or {_megabytes(need)} with {_flags(freed)}")
     if freed.could_offload:
-        on_disk = smallest(replace(request, offload="DIR", zero=None), given)
+        on_disk = smallest(replace(request, offload="DIR", zero=AUTO), given)
         stage = " --zero 3" if on_disk.nproc > 1 and request.zero not in (None, 3) else ""
         ways.append(
             f"or {_megabytes(expected_peak(on_disk))} with --offload DIR{stage}, which keeps "
@@ -122,7 +122,7 @@ def _refusal(request: TrainConfig, given: Collection[str]) -> str:
     return f"nothing fits --max-memory {request.max_memory}: {', '.join(ways)}"
 
 
-def _flags(mix: Settings) -> str:
+def _flags(mix: TrainConfig) -> str:
     recomputing = "recompute" if mix.activation_budget is None else "activation_budget"
     names = "micro_batch", recomputing, "loss_chunk"
     return " ".join(spelled(name, getattr(mix, name)) for name in names)

@@ -22,7 +22,7 @@ from minitrain.hub.tensor_files import write_model
 from minitrain.hub.tokenizer import Tokenizer
 from minitrain.trainer.adapters import trained_parameters
 from minitrain.trainer.checkpoint import checkpoints_in, save_checkpoint
-from minitrain.trainer.options import TrainConfig
+from minitrain.trainer.config import TrainConfig
 from minitrain.trainer.run_folder import RunFolder
 
 

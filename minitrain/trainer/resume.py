@@ -7,10 +7,11 @@ from typing import Any
 from minitrain.architectures import name_of
 from minitrain.architectures.interface import ModelConfig
 from minitrain.errors import UserError
+from minitrain.flags import spelled
 from minitrain.inputs.dataset import Corpus
 from minitrain.trainer.checkpoint import Checkpoint, checkpoints_in, step_of
+from minitrain.trainer.config import AUTO, SHAPE, TrainConfig
 from minitrain.trainer.machine import torchrun_ranks
-from minitrain.trainer.options import SHAPE, TrainConfig, spelled
 from minitrain.trainer.run_folder import RunFolder
 
 
@@ -40,10 +41,10 @@ def resumed_request(run: RunFolder, flags: dict[str, Any]) -> TrainConfig:
     if saved.init_from not in (source, portable(source)):
         saved = replace(saved, base_revision=None)
     if {"recompute", "activation_budget"} & flags.keys():
-        saved = replace(saved, recompute=None, activation_budget=None)
+        saved = replace(saved, recompute=AUTO, activation_budget=None)
     saved = replace(saved, loss_chunk=used.loss_chunk)  # which --max-memory may have chosen
     if torchrun_ranks():
-        saved = replace(saved, nproc=None)
+        saved = replace(saved, nproc=AUTO)
     request = replace(saved, **{k: x for k, x in flags.items() if k != "kv_heads"})  # it agrees
     if "micro_batch" not in flags:  # the same bits need the same size, so keep it while it fits
         assert used.micro_batch

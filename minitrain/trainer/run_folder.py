@@ -5,7 +5,7 @@ import json
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, fields
+from dataclasses import asdict
 from datetime import date
 from pathlib import Path
 from typing import Any
@@ -25,14 +25,41 @@ from minitrain.hub.weights import Weights
 from minitrain.terminal import warn
 from minitrain.trainer.adapters import trained_parameters
 from minitrain.trainer.checkpoint import Checkpoint, checkpoints_in, step_of
-from minitrain.trainer.config import Settings
+from minitrain.trainer.config import SHAPE, TrainConfig
 from minitrain.trainer.loading import build_model
-from minitrain.trainer.options import SHAPE, TrainConfig
 
-FORMAT = 4  # a run is written in the oldest format that can hold it
-# Values for the settings that an older config.json does not have. None of them is written.
-UNSAID = {f.name: getattr(TrainConfig(), f.name) for f in fields(TrainConfig) if f.kw_only}
-UNSAID["data_format"] = "text"
+FORMAT = 4
+# Values for the settings that a config.json does not have, if an older release wrote it. They are
+# what those releases did, so they must stay as they are when a flag's default changes.
+UNSAID = {
+    # Added in format 2:
+    "architecture": "gpt2",
+    "model_options": {},
+    "kv_heads": None,
+    "encoding": None,
+    "val_data": None,
+    "data_format": "text",
+    "longest": None,
+    "today": None,
+    "epochs": None,
+    "warmup": None,
+    "weight_decay": 0.1,
+    "eval_every": 100,
+    "tensorboard": False,
+    "loss_chunk": None,
+    "step_in_backward": False,
+    "offload": None,
+    "max_memory": None,
+    # In format 3:
+    "optimizer": "adamw",
+    "lora": None,
+    "quantize": None,
+    "base_checksum": None,
+    # In format 4:
+    "base_revision": None,
+    "columns": None,
+    "rules": 1,
+}
 COSTS = ("tokens_per_second", "peak_memory", "mfu")
 
 
@@ -101,7 +128,10 @@ class RunFolder:
         """Return the flags as given ("request"), or with all defaults filled in ("train")."""
         with self._reading_config():
             record = UNSAID | self._record()[key]
-            settings = filled_in(Settings if key == "train" else TrainConfig, record)
+            left_open = [
+                name for name in record if record[name] is getattr(TrainConfig, name, 0) is None
+            ]
+            settings = filled_in(TrainConfig, {k: record[k] for k in record if k not in left_open})
             # The ranges of flags are checked later, by `resolve`. It takes these on trust.
             _architecture_in(record).sizes(settings.model)
             if settings.today:
@@ -240,13 +270,5 @@ def _architecture_in(settings: dict[str, Any]) -> Architecture:
 
 
 def _settings_text(request: TrainConfig, config: TrainConfig) -> str:
-    parts = {
-        key: {k: v for k, v in asdict(settings).items() if (k, v) not in UNSAID.items()}
-        for key, settings in {"train": config, "request": request}.items()
-    }
-    needed = 2 if any(part.keys() & UNSAID for part in parts.values()) else 1
-    if config.method or config.is_stochastic:
-        needed = 3
-    if config.rules > 1:
-        needed = 4
-    return json.dumps({"format": needed, "model": asdict(config.model), **parts}, indent=2) + "\n"
+    parts = {"model": asdict(config.model), "train": asdict(config), "request": asdict(request)}
+    return json.dumps({"format": FORMAT, **parts}, indent=2) + "\n"

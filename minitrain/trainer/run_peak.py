@@ -5,7 +5,7 @@ from functools import cache
 
 import psutil
 
-from minitrain.trainer.config import Settings
+from minitrain.trainer.config import TrainConfig
 from minitrain.trainer.machine import local_ranks, torchrun_ranks
 from minitrain.trainer.tensor_peak import TensorPeak
 
@@ -22,7 +22,7 @@ CUDA_CONTEXT = 800 * MB
 CUDA_ALLOCATOR = 1.1  # it rounds sizes up, and leaves gaps
 
 
-def expected_peak(config: Settings) -> int:
+def expected_peak(config: TrainConfig) -> int:
     """Return the resident bytes of all the run's processes on this machine, or those of one GPU."""
     tensors = TensorPeak(config)
     if config.device.startswith("cuda"):

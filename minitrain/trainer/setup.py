@@ -18,14 +18,13 @@ from minitrain.inputs.records import Chat
 from minitrain.inputs.tokens import Examples
 from minitrain.parallel.materialise import Init
 from minitrain.trainer.checkpoint import Checkpoint, checkpoints_in, step_of
-from minitrain.trainer.config import Settings, resolve
+from minitrain.trainer.config import SHAPE, TrainConfig, resolve
 from minitrain.trainer.dashboard import writer_class
 from minitrain.trainer.disk_use import check_disk
 from minitrain.trainer.end_of_turn import check_end_can_be_learned
 from minitrain.trainer.fit import check_fit
 from minitrain.trainer.machine import bf16_notes
 from minitrain.trainer.max_memory import choose, limit_of
-from minitrain.trainer.options import SHAPE, TrainConfig
 from minitrain.trainer.pretrained import Pretrained, base_of, checksum_of
 from minitrain.trainer.resume import (
     check_continues,
@@ -47,7 +46,7 @@ GIVEN_TO_EVERY_MODEL = (*SHAPE, "vocab_size", "context", "dropout")
 @dataclass(frozen=True)
 class Setup:
     request: TrainConfig  # with None where the machine and the number of ranks decide
-    config: Settings
+    config: TrainConfig
     tokenizer: Tokenizer
     conventions: Conventions
     corpus: Corpus
@@ -140,7 +139,7 @@ def _check_early(request: TrainConfig) -> None:
         bytes_at_start()  # while no data is in memory
 
 
-def _settled(request: TrainConfig, given: Collection[str]) -> Settings:
+def _settled(request: TrainConfig, given: Collection[str]) -> TrainConfig:
     config = resolve(request) if request.max_memory is None else choose(request, given)
     check_fit(config)
     return config
@@ -163,14 +162,13 @@ def with_data(
         context = context_for(files, context, request.positions)
     corpus = make_corpus(data, unseen, chat, context)
     has_records = any(file.has_examples for file in files)
-    is_plain = not (has_records or unseen or request.init_from)  # both rules read that alike
     return replace(
         request,
         context=context,
         data_format="auto" if has_records else "text",
         longest=corpus.longest,
         today=chat.today.isoformat() if has_records and chat.tells_the_date else None,
-        rules=1 if chat.old_rules or is_plain else 2,
+        rules=1 if chat.old_rules else 2,
     ), corpus
 
 

@@ -14,7 +14,7 @@ from minitrain.architectures.interface import Sizes
 from minitrain.data import IGNORE, Batch
 from minitrain.measure.formulas import attention_flops, matmul_flops
 from minitrain.measure.hardware import HARDWARE
-from minitrain.trainer.config import Settings
+from minitrain.trainer.config import TrainConfig
 
 STATUS = Path("/proc/self/status")
 # By the names that CUDA gives. The PCIe forms of the V100 and the H100 are slower.
@@ -31,7 +31,7 @@ KNOWN_GPUS = {
 class Stopwatch:
     """Start one just before a step, and ask for its `figures` just after."""
 
-    def __init__(self, config: Settings) -> None:
+    def __init__(self, config: TrainConfig) -> None:
         self.config, self.started = config, perf_counter()
 
     def figures(self, batch: Batch) -> dict[str, float]:
@@ -54,7 +54,7 @@ class Stopwatch:
         return figures
 
 
-def peak_flops(gpu: str, config: Settings) -> float | None:
+def peak_flops(gpu: str, config: TrainConfig) -> float | None:
     known = next((name for pattern, name in KNOWN_GPUS.items() if re.search(pattern, gpu)), None)
     return HARDWARE[known].flops.get(config.precision.partition("-")[0]) if known else None
 

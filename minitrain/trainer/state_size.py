@@ -11,8 +11,7 @@ from minitrain.architectures.interface import ModelConfig, Sizes
 from minitrain.measure.formulas import FP32, state_bytes
 from minitrain.quantized.adamw8bit import BLOCK, is_quantized
 from minitrain.trainer.adapters import adapted_model
-from minitrain.trainer.config import Settings
-from minitrain.trainer.options import PRECISIONS, STOCHASTIC
+from minitrain.trainer.config import PRECISIONS, STOCHASTIC, TrainConfig
 
 
 class Census(NamedTuple):
@@ -71,7 +70,7 @@ def take_census(model: Sizes, optimizer: str, lora: int | None, quantize: str | 
     return Census(trained + more, in_8_bits + more)
 
 
-def census_of(config: Settings) -> Census:
+def census_of(config: TrainConfig) -> Census:
     model = architecture_of(config.model).sizes(config.model)
     return take_census(model, config.optimizer, config.lora, config.quantize)
 
@@ -93,5 +92,5 @@ def _count(config: ModelConfig, rank: int | None, quantize: str | None) -> Censu
     return Census(trained, in_8_bits, frozen, packed)
 
 
-def held_bytes(config: Settings, stage: int) -> dict[str, int]:
+def held_bytes(config: TrainConfig, stage: int) -> dict[str, int]:
     return census_of(config).held(config.precision, stage, config.nproc)

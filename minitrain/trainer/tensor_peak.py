@@ -15,7 +15,7 @@ from minitrain.parallel.data_parallel import BUCKET_BYTES
 from minitrain.pieces import PIECE
 from minitrain.precision.native import has_fast_matmul
 from minitrain.trainer import batched
-from minitrain.trainer.config import Settings
+from minitrain.trainer.config import TrainConfig
 from minitrain.trainer.state_size import census_of, held_bytes, trained_parts
 
 SAMPLE = 500  # the most tokens that the closing sample writes
@@ -26,7 +26,7 @@ SCALARS = 4000  # bytes: losses, norms and the like
 class TensorPeak:
     """Each public method returns bytes. `root`, `block`, `head` and `matrix` count weights."""
 
-    def __init__(self, config: Settings) -> None:
+    def __init__(self, config: TrainConfig) -> None:
         self.config, self.model = config, config.model
         sizes = architecture_of(self.model).sizes(self.model)
         self.root, self.block, self.head = sizes.root, sizes.block, sizes.head

@@ -15,12 +15,12 @@ from safetensors.torch import load_file, save_file, save_model
 from support import assert_same_bits
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
+from minitrain.cli import sample
 from minitrain.errors import UserError
 from minitrain.hub.repository import Repository
 from minitrain.hub.tensor_files import TensorFiles
 from minitrain.hub.tokenizer import Bytes, decode_as_they_come
 from minitrain.terminal import printable
-from minitrain.trainer import writing
 from minitrain.trainer.pretrained import Pretrained
 
 TRAIN = "train --data text.txt --steps 1 --batch-size 2 --threads 1 --device cpu --lr 1e-30"
@@ -75,14 +75,14 @@ def test_stop_and_pad_tokens_and_the_template_survive(minitrain, chatty, saved):
 
 def test_a_sample_has_only_real_tokens_and_ends_at_a_stop_token(minitrain, chatty, monkeypatch):
     minitrain(f"{TRAIN} --init-from base --out run")
-    drawn, draw = [], writing.draw
+    drawn, draw = [], sample.draw
 
     def watched(*args, **options):
         for token in draw(*args, **options):
             drawn.append(token)
             yield token
 
-    monkeypatch.setattr(writing, "draw", watched)
+    monkeypatch.setattr(sample, "draw", watched)
     text = minitrain("sample run --length 5000 --temperature 100").out
     assert 20 < len(drawn) < 5000 and max(drawn) < 282
     assert drawn[-1] in (280, 7) and not {280, 7} & set(drawn[:-1])

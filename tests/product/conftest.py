@@ -3,8 +3,7 @@ from functools import cache
 
 import pytest
 
-from minitrain import commands
-from minitrain.cli import main
+from minitrain.cli import main, train
 from minitrain.course import sandbox
 from minitrain.errors import UserError
 
@@ -58,7 +57,7 @@ def minitrain(capfd, monkeypatch):
             arguments = [*arguments, *grading_flags()]
         with monkeypatch.context() as patch:
             if not show_results:
-                patch.setattr(commands, "show_results", lambda run: None)
+                patch.setattr(train, "show_results", lambda *_: None)
             return Outcome(main([*line.split(), *arguments]), *capfd.readouterr())
 
     return run

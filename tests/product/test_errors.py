@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from minitrain import commands
+from minitrain.cli import sample
 from minitrain.ranks import launch
 from minitrain.trainer import fit, job
 
@@ -113,7 +113,7 @@ def test_memory_that_runs_out_gets_the_flags_that_would_help(minitrain, tiny, mo
     [line] = outcome.err.splitlines()
     assert outcome.status == 2 and "memory ran out" in line and "--micro-batch 1" in line
 
-    monkeypatch.setattr(commands.Pretrained, "named", run_out)
+    monkeypatch.setattr(sample.Pretrained, "named", run_out)
     assert_one_line(minitrain("sample run"), "memory ran out")
 
 

@@ -16,7 +16,7 @@ from minitrain.chat import Example, padded_batch
 from minitrain.planner.architecture import gpt
 from minitrain.planner.estimate import flops_per_token
 from minitrain.trainer import speed
-from minitrain.trainer.config import Settings, TrainConfig, resolve
+from minitrain.trainer.config import TrainConfig, resolve
 from minitrain.trainer.run_folder import RunFolder
 
 
@@ -94,7 +94,7 @@ def test_tensorboard_names_its_extra(minitrain, tiny, monkeypatch):
 @pytest.mark.parametrize(("gpu", "peak"), [("NVIDIA A100-SXM4-40GB", 312e12), ("RTX A1000", None)])
 def test_speed_counts_no_padding_and_mfu_needs_a_known_gpu(monkeypatch, gpu, peak):
     on_cpu = resolve(TrainConfig(architecture="llama", precision="bf16", device="cpu"))
-    config = Settings(**vars(on_cpu) | {"device": "cuda", "nproc": 2})
+    config = TrainConfig(**vars(on_cpu) | {"device": "cuda", "nproc": 2})
     answers = {"synchronize": None, "max_memory_allocated": 7, "get_device_name": gpu}
     for name, answer in answers.items():
         monkeypatch.setattr(torch.cuda, name, lambda _, answer=answer: answer)

@@ -54,7 +54,7 @@ def bases(tmp_path_factory):
     (folder / "text.txt").write_text("To be, or not to be: that is the question.\n" * 20)
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
-        patch.setattr("minitrain.commands.show_results", lambda run: None)
+        patch.setattr("minitrain.cli.train.show_results", lambda *_: None)
         for name in "gpt2", "llama":
             assert main(f"train {RUN} {SHAPE} --architecture {name} --out {name}".split()) == 0
     return folder

@@ -1,16 +1,19 @@
 """`minitrain eval`: a trained model's loss on the whole of a file."""
 
+import json
 import math
 from typing import Any
 
 from tqdm import tqdm
 
+from minitrain.cli.sample import MODEL
 from minitrain.errors import UserError
 from minitrain.inputs.dataset import DataFile, Reading, context_for
 from minitrain.inputs.tokens import Examples
 from minitrain.loss import evaluating
+from minitrain.terminal import say, warn
 from minitrain.trainer.chunked import end_in_the_loss
-from minitrain.trainer.config import TOKENS_AT_ONCE
+from minitrain.trainer.config import TOKENS_AT_ONCE, TrainConfig
 from minitrain.trainer.machine import find_device
 from minitrain.trainer.pretrained import Pretrained
 
@@ -19,6 +22,36 @@ from minitrain.trainer.pretrained import Pretrained
 TEXT_CONTEXT, EXAMPLE_CONTEXT = 1024, 8192
 BATCH = 16  # sequences
 CHUNK = 128  # tokens whose logits exist at once
+
+
+def add_command(commands: Any) -> None:
+    parser = commands.add_parser("eval", help="measure a model's loss on the whole of a file")
+    parser.set_defaults(command=evaluate)
+    parser.add_argument("model", metavar="MODEL", help=MODEL)
+    parser.add_argument(
+        "--data", required=True, metavar="PATH", help="text, or records in JSON, CSV or parquet"
+    )
+    parser.add_flags(TrainConfig, only=("columns", "data_format", "encoding", "device"))
+    window = "tokens in a sequence (default: the model's, up to 1024 of text or 8192 of an example)"
+    parser.add_flag("context", None, type=int, help=window)
+    parser.add_argument("--json", action="store_true", dest="as_json", help="print JSON")
+
+
+def evaluate(
+    model: str,
+    data: str,
+    as_json: bool = False,
+    context: int | None = None,
+    device: str | None = None,
+    **reading: Any,
+) -> None:
+    source = Pretrained.named(model)
+    figures, notes = evaluate_file(source, data, Reading(**reading), context, device)
+    for note in notes:
+        warn(note)
+    examples = f" in {figures['examples']:,} example(s)" if "examples" in figures else ""
+    in_words = f"Loss {figures['loss']:.4f} on {figures['tokens']:,} target tokens{examples}"
+    say(json.dumps(figures) if as_json else f"{in_words} of {data}")
 
 
 def evaluate_file(

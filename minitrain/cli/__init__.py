@@ -1,14 +1,17 @@
-"""The `minitrain` command."""
+"""The `minitrain` command: flags in, words out.
 
-import argparse
+Each file of this folder is one subcommand. Its `add_command` declares the flags, and names the
+function that is called with those that were given.
+"""
+
 import io
 import sys
 from contextlib import suppress
 from importlib.metadata import version
-from typing import Any, NoReturn
 
 from minitrain.course.flags import add_course_commands
 from minitrain.errors import RankError, Stopped, UserError, is_out_of_memory
+from minitrain.flags import Parser
 from minitrain.terminal import CLOSED_PIPE, say, warn
 
 
@@ -36,42 +39,17 @@ def main(argv: list[str] | None = None) -> int:
         return _fail("memory ran out: close other programs, or use a larger machine", status=2)
 
 
-class _Parser(argparse.ArgumentParser):
-    def __init__(self, **options: Any) -> None:
-        # An abbreviation that works today would break as soon as a similar flag was added.
-        super().__init__(allow_abbrev=False, **options)
-
-    def error(self, message: str) -> NoReturn:
-        raise UserError(f"{message}: see `{self.prog} --help`")
-
-    def parse_known_args(self, *args: Any, **kwargs: Any) -> Any:
-        """Refuse unknown flags in the subcommand, so that the remedy names its help."""
-        known, unknown = super().parse_known_args(*args, **kwargs)
-        if unknown:
-            self.error(f"unrecognised arguments: {' '.join(unknown)}")
-        return known, unknown
-
-    def add_flag(self, name: str, default: Any, group: Any = None, **options: Any) -> None:
-        """`default` is only shown. A command is handed just the flags that were given."""
-        if options.get("type") is bool:
-            options = {"action": "store_true", "help": options["help"]}
-        elif default not in (None, "") and "(default:" not in options["help"]:
-            options["help"] += f" (default: {default})"
-        if "type" in options and "choices" not in options:
-            options.setdefault("metavar", {int: "N", float: "X"}.get(options["type"]))
-        spelling = f"--{name.replace('_', '-')}"
-        (group or self).add_argument(spelling, default=argparse.SUPPRESS, **options)
-
-
-def build_parser(course_only: bool = False) -> argparse.ArgumentParser:
-    parser = _Parser(prog="minitrain", description="Train a language model, and use it.")
+def build_parser(course_only: bool = False) -> Parser:
+    parser = Parser(prog="minitrain", description="Train a language model, and use it.")
     parser.add_argument("--version", action="version", version=version("minitrain"))
     commands = parser.add_subparsers(required=True)
 
     if not course_only:
-        from minitrain.flags import add_training_commands  # late, since torch is slow to load
+        # Imported late, since these load torch, which is slow.
+        from minitrain.cli import compare, evaluate, export, plan, sample, train
 
-        add_training_commands(commands)
+        for module in (train, evaluate, sample, export, compare, plan):
+            module.add_command(commands)
     course = commands.add_parser("course", help="set, solve and grade the book's exercises")
     add_course_commands(course.add_subparsers(required=True))
     return parser

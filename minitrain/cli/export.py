@@ -1,0 +1,72 @@
+"""`minitrain export`: write a run's model for transformers, or its adapter for peft."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+from minitrain.architectures import architecture_of
+from minitrain.errors import UserError
+from minitrain.files import emptied_on_failure, is_vacant
+from minitrain.hub.adapter import export_adapter
+from minitrain.hub.chat_format import ChatFormat
+from minitrain.hub.conventions import stopping_at
+from minitrain.hub.export import export_model, other_files
+from minitrain.hub.repository import Repository
+from minitrain.terminal import say
+from minitrain.trainer.adapters import trained_parameters
+from minitrain.trainer.loading import empty_model
+from minitrain.trainer.pretrained import Pretrained, base_of
+from minitrain.trainer.run_folder import RunFolder
+
+
+def add_command(commands: Any) -> None:
+    parser = commands.add_parser("export", help="write a trained model for transformers")
+    parser.set_defaults(command=export)
+    parser.add_argument("run", type=Path, metavar="RUN", help="the folder of a run")
+    parser.add_argument("folder", type=Path, metavar="DIR", help="a new or empty folder")
+    parser.add_argument(
+        "--adapter", action="store_true", help="of a --lora run, write only the adapter, for peft"
+    )
+
+
+def export(run: Path, folder: Path, adapter: bool = False) -> None:
+    if not is_vacant(folder):
+        raise UserError(f"{folder} is not an empty folder: choose another, or remove it")
+    trained = RunFolder(run)
+    config, request = trained.model_config(), trained.settings("request")
+    if adapter and not request.lora:
+        raise UserError(f"{run} was trained without --lora, so it has no adapter: omit --adapter")
+    weights = trained.weights() if adapter else Pretrained(str(run)).weights()
+    chat = ChatFormat(trained.tokenizer(), trained.conventions())
+    spelling, tokenizer = architecture_of(config).hub, chat.tokenizer.to_json()
+    conventions = trained.conventions()
+    if chat.has_own_end_of_turn:
+        conventions = stopping_at(chat.stop_tokens, conventions)
+    with emptied_on_failure(folder):
+        if adapter:
+            base = _name_of_base(trained)
+            tensors = {
+                name: weights.read(name) for name in trained_parameters(config, request.lora)
+            }
+            texts = other_files(config, spelling, tokenizer, conventions)
+            export_adapter(tensors, base, request.base_revision, spelling, texts, folder)
+        else:
+            export_model(empty_model(config), spelling, tokenizer, folder, conventions, weights)
+        if trained.sentencepiece_file.exists():
+            shutil.copyfile(trained.sentencepiece_file, folder / trained.sentencepiece_file.name)
+    if not adapter:
+        say(f"transformers can now load {folder}, with AutoModelForCausalLM and AutoTokenizer")
+        return
+    onto = f"an export of {base}" if RunFolder(Path(base)).metrics_file.exists() else base
+    how = ", loaded in NF4 with bitsandbytes" if request.quantize else ""
+    say(f"peft can now load {folder}, with PeftModel.from_pretrained, onto {onto}{how}")
+    if chat.has_own_end_of_turn:  # peft does not read the settings in the adapter's folder
+        say(f"Give `generate` eos_token_id={chat.stop_tokens}, or it will not stop after a reply")
+
+
+def _name_of_base(run: RunFolder) -> str:
+    request = run.settings("request")
+    place = request.init_from or ""
+    if RunFolder(Path(place)).earlier_results():  # a run that has been made longer since
+        return base_of(run)[0]
+    return place if Path(place).is_absolute() else Repository(place).hub_name
