@@ -815,14 +815,14 @@ assert loss > 6, "six matrices the wrong way round should ruin the model, on any
 
 
 # %% same_as="minitrain/hub/gpt2.py"
-def turned(name: str, tensor: Tensor) -> Tensor:
+def transposed(name: str, tensor: Tensor) -> Tensor:
     """Convert our parameter `name` either way. GPT-2 stores a linear layer's matrix transposed."""
     return tensor.T if name.startswith("blocks.") and tensor.dim() == 2 else tensor
 
 
 # %% name="transposed"
 def fill_by_name(name, weight):
-    weight.copy_(turned(name, read(name)))
+    weight.copy_(transposed(name, read(name)))
 
 
 loss = load_and_try(fill_by_name)

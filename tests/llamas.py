@@ -6,8 +6,8 @@ import torch
 from hypothesis import strategies as st
 
 import minitrain as mt
-from minitrain.architectures import architecture_of
-from minitrain.hub.llama import PREFIX, their_config, their_name
+from minitrain.hub.architectures import architecture_of
+from minitrain.hub.llama import their_config, their_name
 from minitrain.hub.weights import prefixed
 from minitrain.trainer.config import TrainConfig, resolve
 from minitrain.trainer.pretrained import Pretrained
@@ -56,7 +56,7 @@ def scrambled(model):
 
 
 def under_their_names(tensors):
-    return {prefixed(PREFIX, their_name(name)): tensor for name, tensor in tensors.items()}
+    return {prefixed("model.", their_name(name)): tensor for name, tensor in tensors.items()}
 
 
 def stock_llama(record, dtype=torch.float32):

@@ -4,17 +4,13 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from minitrain.architectures import architecture_of
 from minitrain.errors import UserError
 from minitrain.files import emptied_on_failure, is_vacant
-from minitrain.hub.adapter import export_adapter
 from minitrain.hub.chat_format import ChatFormat
-from minitrain.hub.conventions import stopping_at
-from minitrain.hub.export import export_model, other_files
-from minitrain.hub.repository import Repository
+from minitrain.hub.export import export_adapter, export_model
+from minitrain.hub.loading import empty_model, trained_parameters
+from minitrain.hub.repository import Repository, stopping_at
 from minitrain.terminal import say
-from minitrain.trainer.adapters import trained_parameters
-from minitrain.trainer.loading import empty_model
 from minitrain.trainer.pretrained import Pretrained, base_of
 from minitrain.trainer.run_folder import RunFolder
 
@@ -38,7 +34,7 @@ def export(run: Path, folder: Path, adapter: bool = False) -> None:
         raise UserError(f"{run} was trained without --lora, so it has no adapter: omit --adapter")
     weights = trained.weights() if adapter else Pretrained(str(run)).weights()
     chat = ChatFormat(trained.tokenizer(), trained.conventions())
-    spelling, tokenizer = architecture_of(config).hub, chat.tokenizer.to_json()
+    tokenizer = chat.tokenizer.to_json()
     conventions = trained.conventions()
     if chat.has_own_end_of_turn:
         conventions = stopping_at(chat.stop_tokens, conventions)
@@ -48,10 +44,11 @@ def export(run: Path, folder: Path, adapter: bool = False) -> None:
             tensors = {
                 name: weights.read(name) for name in trained_parameters(config, request.lora)
             }
-            texts = other_files(config, spelling, tokenizer, conventions)
-            export_adapter(tensors, base, request.base_revision, spelling, texts, folder)
+            export_adapter(
+                tensors, config, tokenizer, folder, conventions, base, request.base_revision
+            )
         else:
-            export_model(empty_model(config), spelling, tokenizer, folder, conventions, weights)
+            export_model(empty_model(config), tokenizer, folder, conventions, weights)
         if trained.sentencepiece_file.exists():
             shutil.copyfile(trained.sentencepiece_file, folder / trained.sentencepiece_file.name)
     if not adapter:

@@ -10,7 +10,7 @@ import torch
 from minitrain.errors import UserError
 from minitrain.flags import SEEDS, Range, check_ranges, flag
 from minitrain.hub.chat_format import ChatFormat
-from minitrain.hub.conventions import stop_tokens
+from minitrain.hub.repository import stop_tokens
 from minitrain.hub.tokenizer import decode_as_they_come, well_formed
 from minitrain.inputs.dataset import describe_lost
 from minitrain.sampling import TEMPERATURE, draw

@@ -1,1 +1,1 @@
-"""Hugging Face's formats, in and out: configs, weights and tokenizers."""
+"""Models in files, in Hugging Face's formats: reading them in, and writing them out."""

@@ -15,7 +15,7 @@ import torch
 from numpy.typing import NDArray
 
 from minitrain.chat import PLACEHOLDER, Example, Message, Render, Span, mark_targets, reply_span
-from minitrain.hub.conventions import GENERATION, TOKENIZER, Conventions, stop_tokens
+from minitrain.hub.repository import GENERATION, TOKENIZER, Conventions, stop_tokens
 from minitrain.hub.templates import DEFAULT_MARK, LONGEST, Template, default_template
 from minitrain.hub.tokenizer import Bytes, Tokenizer
 

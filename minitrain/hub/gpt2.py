@@ -1,6 +1,5 @@
 """The same model under two sets of names: ours, and those of GPT-2 in `transformers`."""
 
-from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor
@@ -8,7 +7,6 @@ from torch import Tensor
 from minitrain.hub.configs import size_in
 from minitrain.model import GPTConfig
 
-PREFIX = "transformer."
 NAMES = {
     "token_embedding.": "wte.",
     "position_embedding.": "wpe.",
@@ -50,14 +48,9 @@ def their_name(name: str) -> str:
     return name
 
 
-def turned(name: str, tensor: Tensor) -> Tensor:
+def transposed(name: str, tensor: Tensor) -> Tensor:
     """Convert our parameter `name` either way. GPT-2 stores a linear layer's matrix transposed."""
     return tensor.T if name.startswith("blocks.") and tensor.dim() == 2 else tensor
-
-
-def unused(stored: Iterable[str], theirs: dict[str, Any]) -> list[str]:
-    """GPT-2's files often hold causal masks, or heads for other tasks. Neither changes a logit."""
-    return []
 
 
 def our_config(theirs: dict[str, Any]) -> GPTConfig:

@@ -1,18 +1,12 @@
 """The same model under two sets of names: ours, and those of Llama in `transformers`."""
 
 import json
-from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from minitrain.hub.configs import check_choices, positive_in, size_in, wrong_field
-from minitrain.hub.weights import THEIR_HEAD
-from minitrain.llama import Llama, LlamaConfig
+from minitrain.llama import LlamaConfig
 
-PREFIX = "model."
 NAMES = {
     "token_embedding.": "embed_tokens.",
     "final_norm.": "norm.",
@@ -60,19 +54,6 @@ def their_name(name: str) -> str:
     for ours, theirs in NAMES.items():
         name = name.replace(ours, theirs)
     return name
-
-
-def turned(name: str, tensor: Tensor) -> Tensor:
-    return tensor
-
-
-def unused(stored: Iterable[str], theirs: dict[str, Any]) -> list[str]:
-    """List the stored tensors that the model of this config.json has no place for."""
-    with torch.device("meta"):
-        used = {THEIR_HEAD, *map(their_name, Llama(our_config(theirs)).state_dict())}
-    # Older files hold the rotary frequencies, which follow from the config.
-    learned = (name for name in stored if not name.endswith("rotary_emb.inv_freq"))
-    return [name for name in learned if name.removeprefix(PREFIX) not in used]
 
 
 def our_shape(theirs: dict[str, Any]) -> LlamaConfig:

@@ -1,18 +1,29 @@
-"""The files of a model: in a folder, or fetched from the Hugging Face Hub as they are needed."""
+"""The files of a model: in a folder, or fetched from the Hugging Face Hub as they are needed.
+
+Beside its config, weights and tokenizer, a model has *conventions*: what its makers said about its
+stop and pad tokens and its chat template. A run keeps those for `eval`, `sample` and `export`.
+"""
 
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from minitrain.errors import UserError
 from minitrain.extras import optional
+from minitrain.hub.architectures import ModelConfig, architecture_of, head_name
 from minitrain.hub.configs import read_json
-from minitrain.hub.tensor_files import TensorFiles
-from minitrain.hub.tokenizer import BytePairs
-from minitrain.hub.weights import THEIR_HEAD, Spelling, Weights
+from minitrain.hub.loading import empty_model
+from minitrain.hub.tokenizer import END_OF_TEXT, BytePairs, Tokenizer
+from minitrain.hub.weights import THEIR_HEAD, TensorFiles, Weights
 from minitrain.terminal import warn
 
 SHORT_NAMES = {"gpt2": "openai-community/gpt2", "distilgpt2": "distilbert/distilgpt2"}
 INDEX = "model.safetensors.index.json"
+
+Conventions = dict[str, dict[str, Any]]  # some fields of each of transformers' files, by its name
+
+MODEL, GENERATION, TOKENIZER = "config.json", "generation_config.json", "tokenizer_config.json"
 
 
 class Repository:
@@ -43,7 +54,39 @@ class Repository:
             scheme = "always" if settings.get("legacy") else "first"
             tokenizer.mark_spaces("never" if settings.get("add_prefix_space") is False else scheme)
 
-    def weights(self, spelling: Spelling) -> Weights:
+    def weights(self, config: ModelConfig) -> Weights:
+        """Find the weights that transformers has saved, and check that they fit this config."""
+        files, architecture = self._tensor_files(), architecture_of(config)
+        head = architecture.their_name(head_name(config))
+        # Of a matrix with two names, safetensors keeps only one, and that may be the head's.
+        if THEIR_HEAD in files.shapes and not any(name.endswith(head) for name in files.shapes):
+            files.add_name(architecture.prefix + head, THEIR_HEAD)
+        has_prefix = any(name.startswith(architecture.prefix) for name in files.shapes)
+        weights = Weights(files, architecture.prefix if has_prefix else "", architecture)
+
+        parameters = dict(empty_model(config).named_parameters())
+        unused = files.shapes.keys() - {THEIR_HEAD, *map(weights.stored_name, parameters)}
+        if lost := [name for name in unused if not architecture.may_ignore(name)]:
+            raise UserError(
+                f"{self.source} is not supported, as it has a tensor that its config.json does "
+                f"not call for, {min(lost)}: use a model whose files agree"
+            )
+        if misfit := weights.first_misfit(parameters.items()):
+            raise UserError(
+                f"{self.source} has no {misfit}, which its config.json calls for: "
+                "save the model again"
+            )
+        ours = weights.stored_name(head_name(config))
+        has_two = ours != THEIR_HEAD and THEIR_HEAD in files.shapes
+        if has_two and not torch.equal(files.read(THEIR_HEAD).float(), files.read(ours).float()):
+            raise UserError(
+                f"{self.source} is not supported, as its {THEIR_HEAD} differs from its embedding, "
+                "though its config.json ties them: use a model in which they are one"
+            )
+        return weights
+
+    def _tensor_files(self) -> TensorFiles:
+        """Open model.safetensors, or else the several files that an index lists."""
         names = ["model.safetensors"]
         # Offline, nothing says that the single file does not exist. The shards' index does.
         has_shards = self._cached(INDEX) and not self._cached(*names)
@@ -53,26 +96,9 @@ class Repository:
             if not names or not all(map(str.isprintable, names)):
                 raise UserError(f"the weight_map of {index} is damaged: restore it")
         try:
-            files = TensorFiles([self.require(name) for name in names])
+            return TensorFiles([self.require(name) for name in names])
         except ValueError as error:
             raise UserError(f"{error}: restore it") from None
-        theirs = read_json(self.require("config.json"))
-        if unused := spelling.unused(files.shapes, theirs):
-            raise UserError(
-                f"{self.source} is not supported, as it has a tensor that its config.json does "
-                f"not call for, {min(unused)}: use a model whose files agree"
-            )
-        # Of a matrix with two names, safetensors keeps only one, and that may be the head's.
-        embedding = spelling.PREFIX + spelling.their_name("token_embedding.weight")
-        is_tied = getattr(spelling.our_config(theirs), "tied", True)
-        if (
-            is_tied
-            and THEIR_HEAD in files.shapes
-            and not any(map(embedding.endswith, files.shapes))
-        ):
-            files.add_name(embedding, THEIR_HEAD)
-        has_prefix = any(name.startswith(spelling.PREFIX) for name in files.shapes)
-        return Weights(files, spelling.PREFIX if has_prefix else "", spelling)
 
     def config_file(self) -> Path:
         """Find config.json. All later files are then of the same commit, whatever the Hub gets."""
@@ -148,3 +174,56 @@ class Repository:
             raise UserError(
                 f"cannot fetch {name} of {self.source} ({error}): check the network, and try again"
             ) from None
+
+
+def conventions_of(source: Repository, vocab_size: int) -> Conventions:
+    def without_strays(record: dict[str, Any]) -> dict[str, Any]:
+        """transformers writes GPT-2's own ids by default, even for a model that is too small."""
+        return {
+            key: value
+            for key, value in record.items()
+            if not key.endswith("_token_id") or all(i < vocab_size for i in _ids(value))
+        }
+
+    model = read_json(source.require(MODEL))
+    theirs = source.optional_json(TOKENIZER)
+    if "added_tokens_decoder" not in theirs:  # or else transformers ignores this older file
+        theirs |= source.optional_json("special_tokens_map.json")
+    tokenizer = {
+        key: _as_text(value)
+        for key, value in theirs.items()
+        if key.endswith(("_token", "_special_tokens", "_side", "chat_template"))
+    }
+    if template := source.optional("chat_template.jinja"):
+        tokenizer["chat_template"] = template.read_text(encoding="utf-8", errors="replace")
+    found = {
+        MODEL: without_strays({k: v for k, v in model.items() if k.endswith("_token_id")}),
+        GENERATION: without_strays(source.optional_json(GENERATION)),
+        TOKENIZER: tokenizer,
+    }
+    return {name: record for name, record in found.items() if record}
+
+
+def stop_tokens(conventions: Conventions, tokenizer: Tokenizer) -> list[int]:
+    """Return the ids that end a text, by the first of the files that names any."""
+    for name in (GENERATION, MODEL):
+        if ids := _ids(conventions.get(name, {}).get("eos_token_id")):
+            return ids
+    return _ids(tokenizer.id_of(str(conventions.get(TOKENIZER, {}).get("eos_token", END_OF_TEXT))))
+
+
+def stopping_at(tokens: list[int], conventions: Conventions) -> Conventions:
+    """Return conventions by which `generate` stops at each of these tokens."""
+    generation = conventions.get(GENERATION) or conventions.get(MODEL, {})
+    return conventions | {GENERATION: generation | {"eos_token_id": tokens}}
+
+
+def _ids(value: Any) -> list[int]:
+    return [i for i in (value if isinstance(value, list) else [value]) if isinstance(i, int)]
+
+
+def _as_text(token: Any) -> Any:
+    """Older files describe a token as an object. tokenizer.json has the rest of what that says."""
+    if isinstance(token, list):
+        return list(map(_as_text, token))
+    return token.get("content", token) if isinstance(token, dict) else token

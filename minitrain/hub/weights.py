@@ -1,34 +1,141 @@
-"""A model's weights on the disk, under our names or under those of `transformers`."""
+"""Weights on the disk: safetensors files, which we read and write one tensor at a time.
+
+`TensorFiles` knows the format. `Weights` finds a model's parameters in such files, where they may
+have our names or those of `transformers`.
+"""
 
 import hashlib
-from collections.abc import Iterable
+import json
+import math
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol
+from pathlib import Path
+from typing import Any
 
+import numpy as np
 import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
 from torch import Tensor
 
-from minitrain.hub.tensor_files import TensorFiles
+from minitrain.hub.architectures import Architecture
 from minitrain.pieces import memory_of, pieces
 
 THEIR_HEAD = "lm_head.weight"  # in every language model of transformers
+CHECKSUM = "minitrain_sha256"  # a key of the metadata
+CODES = {torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
 
 
-class Spelling(Protocol):
-    """How `transformers` writes one architecture down. The module `gpt2` is an example."""
-
-    PREFIX: str  # it precedes the names, unless the model was saved without its head
-
-    def their_name(self, name: str) -> str: ...
-    def turned(self, name: str, tensor: Tensor) -> Tensor: ...  # a view of it
-    def unused(self, stored: Iterable[str], theirs: dict[str, Any]) -> list[str]: ...
-    def our_config(self, theirs: dict[str, Any]) -> Any: ...
-    def their_config(self, config: Any, end_of_text: int | None) -> dict[str, Any]: ...
+def write_tensors(path: Path, tensors: dict[str, Tensor], **notes: str) -> None:
+    path.touch()
+    mode = path.stat().st_mode  # safetensors would make the file private, whatever the umask
+    try:
+        save_file(tensors, path, metadata={"format": "pt", **notes})
+    except SafetensorError as error:
+        raise OSError(f"{path.name}: {error}") from None
+    path.chmod(mode)
 
 
-def prefixed(prefix: str, name: str) -> str:
-    """The prefix names the model's body, and the head is not part of that."""
-    return name if name == THEIR_HEAD else prefix + name
+def write_model(
+    path: Path, like: Mapping[str, Tensor], groups: Iterable[dict[str, Tensor]], **notes: str
+) -> None:
+    """Write tensors with the names, shapes and types of `like`, which come a few at a time.
+
+    safetensors' own writer needs them all in memory at once. The file holds its own checksum,
+    since it has no manifest to travel with.
+    """
+    entries: dict[str, Any] = {}
+    end = 0
+    for name in sorted(like, key=lambda name: (-like[name].dtype.itemsize, name)):  # for alignment
+        span = [end, end := end + like[name].nbytes]
+        entry = {"dtype": CODES[like[name].dtype], "shape": like[name].shape, "data_offsets": span}
+        entries[name] = entry
+
+    def header(checksum: dict[str, str]) -> bytes:
+        metadata = {"format": "pt", **notes, **checksum}
+        return json.dumps({"__metadata__": metadata, **entries}, separators=(",", ":")).encode()
+
+    length = 8 * math.ceil(len(header({CHECKSUM: "0" * 64})) / 8)
+    with path.open("wb") as file:
+        file.write(length.to_bytes(8, "little") + header({}).ljust(length))
+        missing = set(like)
+        for group in groups:
+            while group:
+                name, tensor = group.popitem()
+                missing.remove(name)
+                file.seek(8 + length + entries[name]["data_offsets"][0])
+                tensor = tensor.to(like[name].dtype).reshape(like[name].shape).contiguous()
+                file.write(memory_of(tensor))
+                del tensor  # before the next group is made
+        assert not missing, missing
+        file.flush()
+        checksum = _checksum(like, TensorFiles([path]).read, notes.get("step"))
+        file.seek(8)
+        file.write(header({CHECKSUM: checksum}))
+
+
+class TensorFiles:
+    """The tensors of some safetensors files, by name. A damaged file is a `ValueError`."""
+
+    def __init__(self, paths: Iterable[Path]) -> None:
+        self.paths: dict[str, Path] = {}
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self.notes: dict[str, str] = {}
+        self._places: dict[str, tuple[int, int, torch.dtype]] = {}  # first byte, bytes and type
+        for path in paths:
+            try:
+                self._add(path)
+            except SafetensorError as error:
+                raise ValueError(f"{path} is damaged ({error})") from None
+
+    def read(self, name: str) -> Tensor:
+        # Opening the file with safetensors would parse its whole header again for each tensor, and
+        # leaving it open would keep all that had been read of it in this process's memory.
+        start, size, dtype = self._places[name]
+        raw = np.fromfile(self.paths[name], np.uint8, size, offset=start)
+        return torch.from_numpy(raw).view(dtype).view(self.shapes[name])
+
+    def read_into(self, name: str, tensor: Tensor) -> None:
+        """Fill a tensor of the same shape. If it has the file's type, no second copy is made."""
+        start, size, dtype = self._places[name]
+        if tensor.is_cpu and tensor.is_contiguous() and tensor.dtype == dtype:
+            with self.paths[name].open("rb") as file:
+                file.seek(start)
+                if file.readinto(memory_of(tensor)) == size == tensor.nbytes:
+                    return
+        tensor.copy_(self.read(name))
+
+    def add_name(self, name: str, stored: str) -> None:
+        """Let the tensor `stored` be read as `name` too."""
+        self.paths[name], self.shapes[name] = self.paths[stored], self.shapes[stored]
+        self._places[name] = self._places[stored]
+
+    def _add(self, path: Path) -> None:
+        """A file is the length of its header, the header in JSON, and then the tensors' bytes."""
+        with safe_open(path, "pt") as checked, path.open("rb") as file:
+            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            notes = header.pop("__metadata__", None) or {}
+            # To learn torch's type for each of the format's, read the smallest tensor that has it.
+            by_size = sorted(header, key=lambda name: -math.prod(header[name]["shape"]))
+            examples = {header[name]["dtype"]: name for name in by_size}
+            dtypes = {code: checked.get_tensor(name).dtype for code, name in examples.items()}
+            for name, entry in header.items():
+                start, end = entry["data_offsets"]
+                self.paths[name], self.shapes[name] = path, tuple(entry["shape"])
+                self._places[name] = file.tell() + start, end - start, dtypes[entry["dtype"]]
+        self.notes |= notes
+        if CHECKSUM in notes and notes[CHECKSUM] != _checksum(header, self.read, notes.get("step")):
+            raise ValueError(f"{path} is damaged (it does not match its checksum)")
+
+
+def _checksum(names: Iterable[str], read: Callable[[str], Tensor], step: str | None) -> str:
+    checksum = hashlib.sha256(json.dumps(step).encode())
+    for name in sorted(names):
+        tensor = read(name)
+        checksum.update(json.dumps([name, str(tensor.dtype), tensor.shape]).encode())
+        checksum.update(memory_of(tensor))
+        del tensor  # before the next is read
+    return checksum.hexdigest()
 
 
 @dataclass(frozen=True)
@@ -37,37 +144,31 @@ class Weights:
 
     files: TensorFiles
     prefix: str
-    spelling: Spelling | None = None  # None for our own
+    stored_as: Architecture | None = None  # for files of transformers'. Ours need no translation.
 
     def stored_name(self, name: str) -> str:
-        return prefixed(self.prefix, self.spelling.their_name(name) if self.spelling else name)
-
-    def turned(self, name: str, tensor: Tensor) -> Tensor:
-        return self.spelling.turned(name, tensor) if self.spelling else tensor
+        return prefixed(self.prefix, self.stored_as.their_name(name) if self.stored_as else name)
 
     def __contains__(self, name: str) -> bool:
         return self.stored_name(name) in self.files.shapes
 
+    def read(self, name: str) -> Tensor:
+        return self._transposed(name, self.files.read(self.stored_name(name)))
+
+    @torch.no_grad()
+    def fill(self, name: str, parameter: Tensor) -> None:
+        self.files.read_into(self.stored_name(name), self._transposed(name, parameter))
+
     def first_misfit(self, parameters: Iterable[tuple[str, Tensor]]) -> str | None:
         """Describe one of these named parameters that the files do not have."""
         for name, parameter in parameters:
-            stored, shape = self.stored_name(name), tuple(self.turned(name, parameter).shape)
+            stored, shape = self.stored_name(name), tuple(self._transposed(name, parameter).shape)
             if self.files.shapes.get(stored) != shape:
                 return f"{stored} of shape {shape}"
         return None
 
-    def has_another_head(self, head: str) -> bool:
-        """Say whether the files hold an output layer that differs from our parameter `head`."""
-        stored = self.stored_name(head)
-        if THEIR_HEAD not in self.files.shapes or stored == THEIR_HEAD:
-            return False
-        return not torch.equal(self.files.read(THEIR_HEAD).float(), self.files.read(stored).float())
-
-    def read(self, name: str) -> Tensor:
-        return self.turned(name, self.files.read(self.stored_name(name)))
-
-    def checksum(self, names: list[str]) -> str:
-        """Return a SHA-256 of these weights' values in fp32, however the files spell them."""
+    def checksum(self, names: Iterable[str]) -> str:
+        """Return a SHA-256 of these weights' values in fp32, however the files store them."""
         checksum = hashlib.sha256()
         for name in names:
             flat = self.read(name).flatten()
@@ -77,6 +178,10 @@ class Weights:
             del flat, values  # before the next is read
         return checksum.hexdigest()
 
-    @torch.no_grad()
-    def fill(self, name: str, parameter: Tensor) -> None:
-        self.files.read_into(self.stored_name(name), self.turned(name, parameter))
+    def _transposed(self, name: str, tensor: Tensor) -> Tensor:
+        return self.stored_as.transposed(name, tensor) if self.stored_as else tensor
+
+
+def prefixed(prefix: str, name: str) -> str:
+    """Put the name of the model's body in front. The head is not part of the body."""
+    return name if name == THEIR_HEAD else prefix + name

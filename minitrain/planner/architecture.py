@@ -6,8 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from minitrain.architectures import ARCHITECTURES, architecture_of, from_hub
-from minitrain.architectures.interface import ModelConfig, Sizes
+from minitrain.cost.architectures import Sizes, sizes_of
+from minitrain.hub.architectures import ARCHITECTURES, ModelConfig, from_hub
 from minitrain.hub.configs import is_run
 from minitrain.hub.llama import SIZES, our_shape
 from minitrain.hub.repository import SHORT_NAMES, Repository
@@ -21,7 +21,7 @@ LARGEST = 10**15  # parameters
 
 def gpt(config: ModelConfig) -> Sizes:
     """Return the sizes of a model that the trainer can train."""
-    return architecture_of(config).sizes(config)
+    return sizes_of(config)
 
 
 def llama_2(layers: int, heads: int, kv_heads: int, mlp_width: int) -> Sizes:

@@ -2,7 +2,7 @@
 
 import math
 
-from minitrain.architectures.interface import Sizes
+from minitrain.cost.architectures import Sizes
 from minitrain.measure.formulas import FP32, attention_flops, matmul_flops
 from minitrain.planner.job import Job, Mix
 from minitrain.planner.peak import saved_bytes

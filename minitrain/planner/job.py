@@ -6,7 +6,7 @@ from functools import cached_property
 
 import torch
 
-from minitrain.architectures.interface import Sizes
+from minitrain.cost.architectures import Sizes
 from minitrain.flags import spelled
 from minitrain.measure.hardware import Hardware
 from minitrain.trainer.config import DTYPES

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from typing import Any, TypeVar
 
-from minitrain.architectures.interface import Sizes
+from minitrain.cost.architectures import Sizes
 from minitrain.errors import UserError
 from minitrain.flags import flag
 from minitrain.measure.hardware import HARDWARE, Hardware

@@ -4,8 +4,8 @@ import json
 import math
 from dataclasses import asdict
 
-from minitrain.architectures import name_of
 from minitrain.flags import spelled
+from minitrain.hub.architectures import name_of
 from minitrain.measure.kinds import KINDS
 from minitrain.planner.alternatives import alternatives
 from minitrain.planner.estimate import Estimate, cheapest, devices_that_fit

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from minitrain.linear_layers import (
+from minitrain.lora import (
     Chosen,
     QuantizedLinear,
     features_of,

@@ -14,8 +14,7 @@ from torch import Tensor
 
 from minitrain.errors import UserError
 from minitrain.files import atomically, remove, rename
-from minitrain.hub.tensor_files import TensorFiles, write_tensors
-from minitrain.hub.weights import Weights
+from minitrain.hub.weights import TensorFiles, Weights, write_tensors
 
 FORMAT = 2
 KEPT = 2

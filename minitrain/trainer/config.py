@@ -10,10 +10,9 @@ from typing import Any
 
 import torch
 
-from minitrain.architectures import ARCHITECTURES, DEFAULT
-from minitrain.architectures.interface import ModelConfig
 from minitrain.errors import UserError
 from minitrain.flags import NOT_NEGATIVE, SEEDS, Range, check_ranges, flag, positive, up_to
+from minitrain.hub.architectures import ARCHITECTURES, DEFAULT, ModelConfig
 from minitrain.measure.kernels import Kernels, kernels_of
 from minitrain.trainer.machine import cores, find_device, local_ranks, torchrun_ranks
 from minitrain.trainer.recomputation import (

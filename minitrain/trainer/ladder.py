@@ -10,12 +10,11 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from minitrain.errors import UserError
-from minitrain.hub.tensor_files import TensorFiles, write_model
-from minitrain.hub.weights import Weights
+from minitrain.hub.loading import trained_parameters
+from minitrain.hub.weights import TensorFiles, Weights, write_model
 from minitrain.inputs.dataset import Corpus
 from minitrain.parallel.materialise import Init
 from minitrain.ranks.launch import launch
-from minitrain.trainer.adapters import trained_parameters
 from minitrain.trainer.allocator import tune_allocator
 from minitrain.trainer.config import STOCHASTIC, TrainConfig, resolve
 from minitrain.trainer.fit import check_fit, explaining_memory

@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from minitrain.architectures import architecture_of
-from minitrain.architectures.interface import ModelConfig
+from minitrain.chunked_loss import chunked_loss_share, end_in_the_loss
 from minitrain.data import IGNORE, Batch
+from minitrain.hub.architectures import Model
+from minitrain.hub.loading import empty_model, initialiser
 from minitrain.loss import evaluating, loss_share
 from minitrain.offload.step_in_backward import step_in_backward
 from minitrain.offload.wrapper import Offloaded
@@ -23,9 +24,7 @@ from minitrain.precision.native import fastest_half_arithmetic
 from minitrain.precision.stochastic_adamw import StochasticAdamW
 from minitrain.quantized.adamw8bit import AdamW8bit
 from minitrain.trainer import batched
-from minitrain.trainer.adapters import adapted_init, adapted_model
 from minitrain.trainer.allocator import trim_between
-from minitrain.trainer.chunked import chunked_loss_share, end_in_the_loss
 from minitrain.trainer.config import TrainConfig
 from minitrain.trainer.placement import Replicas, Shards, ShardsOnDisk
 from minitrain.trainer.recomputation import apply_plan
@@ -47,18 +46,15 @@ class Learner:
         self.half = None if config.precision == "fp32" else config.dtype
 
         torch.manual_seed(config.seed)
-        architecture = architecture_of(config.model)
         module = _empty_module(config)  # shapes without memory, so that stage 3 never has them all
         apply_plan(module, config.plan.names)
-        trim_between(architecture.blocks(module), config)
+        trim_between(list(module.blocks), config)
         if config.loss_chunk:
             end_in_the_loss(module, config.loss_chunk)
         self.loss_share = chunked_loss_share if config.loss_chunk else loss_share
-        init = _initial_values(config.model, init)
-        if config.lora:
-            init = adapted_init(module, init, adapter)
+        init = initialiser(module, init, adapter)
         half_with_masters = None if config.is_stochastic else self.half
-        parts = module, architecture.blocks(module), half_with_masters, init, self.device
+        parts = module, list(module.blocks), half_with_masters, init, self.device
         self.placement: Replicas | Shards | ShardsOnDisk
         if config.offload:
             self.placement = ShardsOnDisk(*parts, config.offload)
@@ -154,31 +150,14 @@ class Learner:
         return nullcontext()
 
 
-def _empty_module(config: TrainConfig) -> nn.Module:
+def _empty_module(config: TrainConfig) -> Model:
     """A weight that gets no master is read straight into the type that it computes in."""
-    module = adapted_model(config.model, config.lora, config.quantize)
+    module = empty_model(config.model, config.lora, config.quantize)
     for parameter in module.parameters():
         if parameter.is_floating_point():
             dtype = config.trained_dtype if parameter.requires_grad else config.dtype
             parameter.data = parameter.data.to(dtype)
     return module
-
-
-def _initial_values(config: ModelConfig, weights: Init | None) -> Init:
-    """Buffers come from the architecture, wherever the weights come from."""
-    architecture = architecture_of(config)
-    buffers = architecture.buffers(config)
-
-    def init(name: str, tensor: Tensor) -> None:
-        if name in buffers:
-            tensor.copy_(buffers[name])
-        elif weights:
-            weights(name, tensor)
-        else:
-            architecture.initialise(name, drawn := tensor.float(), config)  # in bf16, draws differ
-            tensor.copy_(drawn)
-
-    return init
 
 
 def _optimizer_for(parameters: list[Tensor], config: TrainConfig) -> AdamW:

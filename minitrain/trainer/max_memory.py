@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 from itertools import product
 
-from minitrain.architectures import architecture_of
+from minitrain.cost.architectures import sizes_of
 from minitrain.errors import UserError
 from minitrain.flags import spelled
 from minitrain.trainer.config import AUTO, TrainConfig, resolve
@@ -75,7 +75,7 @@ def mixes(request: TrainConfig, given: Collection[str] = ()) -> list[TrainConfig
 
 def extra_work(mix: TrainConfig) -> int:
     """Price what a mix adds to a step, in floating-point operations."""
-    sizes = architecture_of(mix.model).sizes(mix.model)
+    sizes = sizes_of(mix.model)
     one_pass = CPU_PASS if mix.device == "cpu" else GPU_PASS
     # A micro-batch goes over the weights in forward, in backward and to add its gradients. That
     # takes several times as long if they travel, between ranks or to a disk.

@@ -3,24 +3,30 @@
 import re
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from torch import nn
+import torch
+import torch.nn.functional as F
 
-from minitrain.architectures import ARCHITECTURES, architecture_of, from_hub
-from minitrain.architectures.interface import ModelConfig
 from minitrain.errors import UserError
+from minitrain.hub.architectures import (
+    Model,
+    ModelConfig,
+    from_hub,
+    head_name,
+)
 from minitrain.hub.chat_format import ChatFormat
 from minitrain.hub.configs import is_run, read_json
-from minitrain.hub.conventions import Conventions, conventions_of
-from minitrain.hub.repository import SHORT_NAMES, Repository
+from minitrain.hub.loading import MergedWeights, empty_model, initialiser, load_model
+from minitrain.hub.repository import SHORT_NAMES, Conventions, Repository, conventions_of
 from minitrain.hub.tokenizer import Tokenizer
-from minitrain.hub.weights import THEIR_HEAD, Weights
+from minitrain.hub.weights import Weights
 from minitrain.measure.formulas import FP32
-from minitrain.trainer.adapters import MergedWeights
 from minitrain.trainer.fit import machine_memory
-from minitrain.trainer.loading import build_model, empty_model, head_name
 from minitrain.trainer.run_folder import RunFolder
+
+# Tokens that never occurred all got the same gradients, so their rows end up almost parallel. In
+# SmolLM2-135M their cosines are above 0.9998. Once tuned for chat, the end of turn's is 0.991.
+PARALLEL = 0.999
 
 
 class Pretrained:
@@ -34,9 +40,9 @@ class Pretrained:
         try:
             self.config = self._run.model_config() if self._run else from_hub(record)
         except ValueError as error:
-            known = " or ".join(f"{entry.title}'s" for entry in ARCHITECTURES.values())
             raise UserError(
-                f"{source} is not supported, as {error}: use a model with {known} architecture"
+                f"{source} is not supported, as {error}: use a model with GPT-2's or Llama's "
+                "architecture"
             ) from None
 
     @classmethod
@@ -82,39 +88,35 @@ class Pretrained:
     def chat_format(self) -> ChatFormat:
         return ChatFormat(self.tokenizer(), self.conventions())
 
-    def load_model(self) -> nn.Module:
-        """Return the model, in fp32 on the CPU. A LoRA run's adapter is merged into it."""
-        return build_model(self.config, self.weights())
-
-    def model_for_inference(self, device: str = "cpu") -> nn.Module:
-        """A model that was trained with `--offload`, or that would not fit, stays in its files."""
-        weights = self.weights()
-        if isinstance(weights, MergedWeights) and weights.quantize:
-            return weights.unmerged_model(self.config, device)
-        offloaded = self._run is not None and self._run.settings("train").offload is not None
-        too_large = device == "cpu" and FP32 * self.config.parameter_count > machine_memory() / 2
-        return build_model(self.config, weights, device, streamed=offloaded or too_large)
-
     def weights(self) -> Weights:
-        if self._run:
-            self.files.find(self._run.weights_file.name)  # which fetches that of a run on the Hub
-            weights, run = self._run.weights(), self._run.settings("request")
-            if not run.lora:
-                return weights
-            parts: dict[str, Any] = {"rank": run.lora, "quantize": run.quantize}
-            return MergedWeights(weights.files, weights.prefix, base=base_of(self._run)[1], **parts)
-        weights = self.files.weights(architecture_of(self.config).hub)
-        if misfit := weights.first_misfit(empty_model(self.config).named_parameters()):
-            raise UserError(
-                f"{self.source} has no {misfit}, which its config.json calls for: "
-                "save the model again"
-            )
-        if weights.has_another_head(head_name(self.config)):
-            raise UserError(
-                f"{self.source} is not supported, as its {THEIR_HEAD} differs from its embedding, "
-                "though its config.json ties them: use a model in which they are one"
-            )
-        return weights
+        """Find the weights, and check that they fit. A LoRA run's adapter is merged into them."""
+        if not self._run:
+            return self.files.weights(self.config)
+        self.files.find(self._run.weights_file.name)  # which fetches that of a run on the Hub
+        weights, run = self._run.weights(), self._run.settings("request")
+        if not run.lora:
+            return weights
+        base = base_of(self._run)[1]
+        return MergedWeights(weights.files, weights.prefix, base=base, quantize=run.quantize)
+
+    def load_model(self) -> Model:
+        """Return the whole model, in fp32 on the CPU."""
+        return load_model(empty_model(self.config), self.weights().fill)
+
+    def model_for_inference(self, device: str = "cpu") -> Model:
+        """Return the model in a form that fits wherever it could be trained.
+
+        A QLoRA run stays quantised. A model that was trained with `--offload`, or that would take
+        half the machine's memory, stays in its files and is read a block at a time.
+        """
+        weights, run = self.weights(), self._run.settings("train") if self._run else None
+        if run and run.quantize and isinstance(weights, MergedWeights):
+            model = empty_model(self.config, run.lora, run.quantize)
+            init = initialiser(model, weights.base.fill, weights.adapter.fill)
+            return load_model(model, init, device)
+        offloaded = run is not None and run.offload is not None
+        too_large = device == "cpu" and FP32 * self.config.parameter_count > machine_memory() / 2
+        return load_model(empty_model(self.config), weights.fill, device, offloaded or too_large)
 
 
 def checksum_of(weights: Weights, config: ModelConfig) -> str:
@@ -142,3 +144,26 @@ def base_of(run: RunFolder, place: str | None = None) -> tuple[str, Weights]:
     raise UserError(
         f"the base model has changed: {place} is not the one that {run.path} adapts: {remedy}"
     )
+
+
+def check_end_can_be_learned(source: Pretrained, weights: Weights, chat: ChatFormat) -> None:
+    """Refuse a model that LoRA could not teach to end its replies.
+
+    An adapter changes what the head is given, and not the head. So it cannot make a token the
+    likeliest if that token's row is another's twin, or zero, or the mean of all the rows, which is
+    what a token gets when it is added to a trained model.
+    """
+    if (end := chat.reply_end) is None:
+        return
+    head = weights.read(head_name(source.config))
+    row, pieces = head[end].float(), head.split(1024)
+    mean = sum(rows.float().sum(dim=0) for rows in pieces) / len(head)
+    cosines = torch.cat([F.cosine_similarity(rows.float(), row[None]) for rows in pieces])
+    distances = torch.cat([(rows.float() - mean).norm(dim=1) for rows in pieces])
+    has_twin, is_mean = (cosines > PARALLEL).sum() > 1, distances[end] < distances.median() / 10
+    if has_twin or is_mean or not row.any():
+        raise UserError(
+            f"{source.source} has never learnt the token that ends a reply, and --lora freezes "
+            "that token's row, so it would not learn to stop: start from a model that was tuned "
+            "for chat, or omit --lora"
+        )

@@ -10,9 +10,9 @@ import torch
 
 from minitrain.activations.plan import Option, Plan, cheapest_plan, least_budget
 from minitrain.activations.recompute import Recompute
-from minitrain.architectures import architecture_of
-from minitrain.architectures.interface import ModelConfig
+from minitrain.cost.architectures import block_options, outer_bytes
 from minitrain.errors import UserError
+from minitrain.hub.architectures import ModelConfig
 from minitrain.measure.formulas import FP32, INT64
 from minitrain.measure.kernels import Kernels
 from minitrain.trainer.sizes import format_size, parse_size
@@ -47,8 +47,7 @@ def gpt_options(
     kernels: Kernels = "cpu",
 ) -> Stages:
     """List the options of each stage of a step, for a model of any architecture."""
-    architecture = architecture_of(config)
-    before, after = architecture.outer_bytes(config, sequences, dtype)
+    before, after = outer_bytes(config, sequences, dtype)
     # The batch outlives the blocks too, and so do a few scalars for each micro-batch.
     before += (batch_size + 1) * (config.context + 1) * INT64 + 8 * batch_size * FP32
     if chunked:  # the loss saves no log-probabilities, but the gradients of its two inputs
@@ -56,7 +55,7 @@ def gpt_options(
         after += ((tokens + vocabulary) * config.width - tokens * vocabulary) * FP32
     return [
         [Option("batch", before, before, 0)],
-        *[architecture.block_options(config, sequences, dtype, kernels)] * config.layers,
+        *[block_options(config, sequences, dtype, kernels)] * config.layers,
         [Option("loss", after, after, 0)],
     ]
 
@@ -131,7 +130,7 @@ def _repeated(option: Option, count: int) -> Option:
 
 def apply_plan(model: Any, names: Iterable[str]) -> None:
     """Make each block run in the way that is named for it."""
-    for block, name in zip(architecture_of(model.config).blocks(model), names, strict=True):
+    for block, name in zip(model.blocks, names, strict=True):
         if (keep := KEEP[name]) is not None:
             block.forward = partial(Recompute(keep), block.forward)
 

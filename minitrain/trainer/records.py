@@ -17,10 +17,10 @@ from typing import Any
 from torch import Tensor
 
 from minitrain.files import atomically, flush, remove, rename, write_text
-from minitrain.hub.conventions import Conventions
-from minitrain.hub.tensor_files import write_model
+from minitrain.hub.loading import trained_parameters
+from minitrain.hub.repository import Conventions
 from minitrain.hub.tokenizer import Tokenizer
-from minitrain.trainer.adapters import trained_parameters
+from minitrain.hub.weights import write_model
 from minitrain.trainer.checkpoint import checkpoints_in, save_checkpoint
 from minitrain.trainer.config import TrainConfig
 from minitrain.trainer.run_folder import RunFolder

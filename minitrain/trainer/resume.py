@@ -4,10 +4,9 @@ from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any
 
-from minitrain.architectures import name_of
-from minitrain.architectures.interface import ModelConfig
 from minitrain.errors import UserError
 from minitrain.flags import spelled
+from minitrain.hub.architectures import ModelConfig, name_of
 from minitrain.inputs.dataset import Corpus
 from minitrain.trainer.checkpoint import Checkpoint, checkpoints_in, step_of
 from minitrain.trainer.config import AUTO, SHAPE, TrainConfig

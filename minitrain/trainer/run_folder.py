@@ -11,22 +11,19 @@ from pathlib import Path
 from typing import Any
 
 import filelock
-from torch import nn
 
-from minitrain.architectures import ARCHITECTURES, DEFAULT
-from minitrain.architectures.interface import Architecture, ModelConfig
+from minitrain.cost.architectures import sizes_of
 from minitrain.errors import UserError
 from minitrain.files import atomically, is_vacant, write_text
+from minitrain.hub.architectures import ARCHITECTURES, DEFAULT, Architecture, ModelConfig
 from minitrain.hub.configs import filled_in, read_json, size_in, wrong_field
-from minitrain.hub.conventions import Conventions
-from minitrain.hub.tensor_files import TensorFiles
+from minitrain.hub.loading import trained_parameters
+from minitrain.hub.repository import Conventions
 from minitrain.hub.tokenizer import BytePairs, Bytes, Tokenizer
-from minitrain.hub.weights import Weights
+from minitrain.hub.weights import TensorFiles, Weights
 from minitrain.terminal import warn
-from minitrain.trainer.adapters import trained_parameters
 from minitrain.trainer.checkpoint import Checkpoint, checkpoints_in, step_of
 from minitrain.trainer.config import SHAPE, TrainConfig
-from minitrain.trainer.loading import build_model
 
 FORMAT = 4
 # Values for the settings that a config.json does not have, if an older release wrote it. They are
@@ -133,7 +130,8 @@ class RunFolder:
             ]
             settings = filled_in(TrainConfig, {k: record[k] for k in record if k not in left_open})
             # The ranges of flags are checked later, by `resolve`. It takes these on trust.
-            _architecture_in(record).sizes(settings.model)
+            _architecture_in(record)
+            sizes_of(settings.model)
             if settings.today:
                 date.fromisoformat(settings.today)
             if key == "train":
@@ -251,12 +249,6 @@ class RunFolder:
                 f"{self.weights_file} is another model's: restore it, or remove it and --resume"
             )
         return weights
-
-    def load_model(self) -> nn.Module:
-        """Return the trained model, on the CPU."""
-        if self.settings("train").lora:
-            raise UserError(f"{self.path} has only an adapter: load it through `Pretrained`")
-        return build_model(self.model_config(), self.weights())
 
 
 def model_config_in(record: dict[str, Any]) -> ModelConfig:

@@ -7,10 +7,10 @@ from datetime import date
 from pathlib import Path
 from typing import Any
 
-from minitrain.architectures import DEFAULT, name_of
 from minitrain.errors import UserError
+from minitrain.hub.architectures import DEFAULT, name_of
 from minitrain.hub.chat_format import ChatFormat
-from minitrain.hub.conventions import Conventions
+from minitrain.hub.repository import Conventions
 from minitrain.hub.tokenizer import Bytes, Tokenizer
 from minitrain.hub.weights import Weights
 from minitrain.inputs.dataset import Corpus, DataFile, Reading, context_for, make_corpus
@@ -21,11 +21,10 @@ from minitrain.trainer.checkpoint import Checkpoint, checkpoints_in, step_of
 from minitrain.trainer.config import SHAPE, TrainConfig, resolve
 from minitrain.trainer.dashboard import writer_class
 from minitrain.trainer.disk_use import check_disk
-from minitrain.trainer.end_of_turn import check_end_can_be_learned
 from minitrain.trainer.fit import check_fit
 from minitrain.trainer.machine import bf16_notes
 from minitrain.trainer.max_memory import choose, limit_of
-from minitrain.trainer.pretrained import Pretrained, base_of, checksum_of
+from minitrain.trainer.pretrained import Pretrained, base_of, check_end_can_be_learned, checksum_of
 from minitrain.trainer.resume import (
     check_continues,
     check_nothing_is_lost,

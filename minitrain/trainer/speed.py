@@ -9,8 +9,7 @@ from time import perf_counter
 import psutil
 import torch
 
-from minitrain.architectures import architecture_of
-from minitrain.architectures.interface import Sizes
+from minitrain.cost.architectures import Sizes, sizes_of
 from minitrain.data import IGNORE, Batch
 from minitrain.measure.formulas import attention_flops, matmul_flops
 from minitrain.measure.hardware import HARDWARE
@@ -47,7 +46,7 @@ class Stopwatch:
             "peak_memory": peak_memory(config.device),
         }
         if on_gpu and (peak := peak_flops(torch.cuda.get_device_name(config.device), config)):
-            sizes = architecture_of(config.model).sizes(config.model)
+            sizes = sizes_of(config.model)
             figures["mfu"] = (
                 model_flops(sizes, lengths, bool(config.lora)) / seconds / (config.nproc * peak)
             )

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import torch
 
-from minitrain.architectures import architecture_of
-from minitrain.architectures.interface import ModelConfig, Sizes
+from minitrain.cost.architectures import Sizes, sizes_of
+from minitrain.hub.architectures import ModelConfig
+from minitrain.hub.loading import empty_model
 from minitrain.measure.formulas import FP32, state_bytes
 from minitrain.quantized.adamw8bit import BLOCK, is_quantized
-from minitrain.trainer.adapters import adapted_model
 from minitrain.trainer.config import PRECISIONS, STOCHASTIC, TrainConfig
 
 
@@ -71,14 +71,14 @@ def take_census(model: Sizes, optimizer: str, lora: int | None, quantize: str | 
 
 
 def census_of(config: TrainConfig) -> Census:
-    model = architecture_of(config.model).sizes(config.model)
+    model = sizes_of(config.model)
     return take_census(model, config.optimizer, config.lora, config.quantize)
 
 
 @cache
 def _count(config: ModelConfig, rank: int | None, quantize: str | None) -> Census:
-    model = adapted_model(replace(config, layers=1), rank, quantize)  # the blocks are all alike
-    in_block = set(architecture_of(config).blocks(model)[0].parameters())
+    model = empty_model(replace(config, layers=1), rank, quantize)  # the blocks are all alike
+    in_block = set(model.blocks[0].parameters())
     trained = in_8_bits = frozen = packed = 0
     for parameter in model.parameters():
         count = parameter.numel() * (config.layers if parameter in in_block else 1)

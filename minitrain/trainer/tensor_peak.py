@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import torch
 
-from minitrain.architectures import architecture_of
+from minitrain.cost.architectures import sizes_of
 from minitrain.measure.formulas import FP32, chunked_loss_bytes, decoding_bytes
 from minitrain.measure.kernels import attention_bytes, cuda_has
 from minitrain.parallel.data_parallel import BUCKET_BYTES
@@ -28,7 +28,7 @@ class TensorPeak:
 
     def __init__(self, config: TrainConfig) -> None:
         self.config, self.model = config, config.model
-        sizes = architecture_of(self.model).sizes(self.model)
+        sizes = sizes_of(self.model)
         self.root, self.block, self.head = sizes.root, sizes.block, sizes.head
         self.wide = max(sizes.hidden, self.model.width)  # a block's longest vector
         self.matrix = min(self.wide * self.model.width, self.block)  # and its largest weight

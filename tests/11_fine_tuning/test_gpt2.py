@@ -76,8 +76,10 @@ def test_transformers_generates_from_an_export_what_we_sample(minitrain, tiny, t
     assert not any(report.values())
     text = "".join(map(chr, range(600))) + "世 99 bottles"
     assert tokenizer(text).input_ids == encoded(run.tokenizer(), [text])
-    assert_same_logits(run.load_model(), theirs, torch.randint(256, (2, 24)))
-    assert_same_bits(imported("exported").state_dict(), run.load_model().state_dict())
+    assert_same_logits(Pretrained(str(run.path)).load_model(), theirs, torch.randint(256, (2, 24)))
+    assert_same_bits(
+        imported("exported").state_dict(), Pretrained(str(run.path)).load_model().state_dict()
+    )
     written = theirs.generate(**tokenizer("9 b", return_tensors="pt"), max_new_tokens=8)
     ours = minitrain("sample run --temperature 0 --length 8 --prompt", "9 b").out
     assert ours.removesuffix(os.linesep) == tokenizer.decode(written[0])
@@ -161,7 +163,11 @@ def test_the_real_distilgpt2(minitrain):
     minitrain("export run exported")
     run = RunFolder(Path("run"))
     assert run.metrics()[-1]["val_loss"] < run.metrics()[0]["loss"]
-    assert_same_logits(run.load_model(), AutoModelForCausalLM.from_pretrained("exported"), tokens)
+    assert_same_logits(
+        Pretrained(str(run.path)).load_model(),
+        AutoModelForCausalLM.from_pretrained("exported"),
+        tokens,
+    )
     assert AutoTokenizer.from_pretrained("exported").eos_token_id == 50256
     for folder in ("run", "exported"):
         shutil.rmtree(folder)

@@ -13,7 +13,7 @@ from support import assert_same_bits
 
 from minitrain.trainer import checkpoint as checkpoints
 from minitrain.trainer.checkpoint import Checkpoint
-from minitrain.trainer.run_folder import RunFolder
+from minitrain.trainer.pretrained import Pretrained
 
 
 def contents(path):
@@ -66,7 +66,7 @@ def test_a_stopped_run_lends_its_newest_weights(minitrain, tiny, older_weights):
     )
 
     assert "step-000009" in minitrain("sample run").err
-    assert_same_bits(dict(RunFolder(Path("run")).load_model().state_dict()), newest)
+    assert_same_bits(dict(Pretrained("run").load_model().state_dict()), newest)
     minitrain(f"train {tiny} --init-from run --out next --lr 1e-30")
     assert_same_bits(result("next")[0], newest)
 

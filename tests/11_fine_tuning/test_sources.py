@@ -18,8 +18,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Genera
 from minitrain.cli import sample
 from minitrain.errors import UserError
 from minitrain.hub.repository import Repository
-from minitrain.hub.tensor_files import TensorFiles
 from minitrain.hub.tokenizer import Bytes, decode_as_they_come
+from minitrain.hub.weights import TensorFiles
 from minitrain.terminal import printable
 from minitrain.trainer.pretrained import Pretrained
 

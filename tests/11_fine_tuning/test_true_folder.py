@@ -20,6 +20,7 @@ from minitrain.trainer import loop
 from minitrain.trainer.checkpoint import step_of
 from minitrain.trainer.job import check_same_start
 from minitrain.trainer.learner import Learner
+from minitrain.trainer.pretrained import Pretrained
 from minitrain.trainer.run_folder import RunFolder
 from minitrain.trainer.stop import StopRequest
 
@@ -32,7 +33,7 @@ def run(minitrain, tiny):
 
 
 def weights_of(run):
-    return dict(run.load_model().state_dict())
+    return dict(Pretrained(str(run.path)).load_model().state_dict())
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from support import Spy, assert_same_bits, assert_same_in_float64, gpt_configs, 
 from torch import nn
 
 import minitrain as mt
-from minitrain.architectures import architecture_of
+from minitrain.hub.architectures import architecture_of
 from minitrain.kv_cache import cache_for
 from minitrain.loss import evaluating
 from minitrain.sampling import draw, generate, likeliest

@@ -10,7 +10,7 @@ from llamas import llama_configs, stock_llama, under_their_names
 from support import assert_same_bits, gradients
 
 import minitrain as mt
-from minitrain.architectures import from_hub
+from minitrain.hub.architectures import from_hub
 from minitrain.hub.llama import their_config
 from minitrain.llama import rotary_frequencies
 from minitrain.planner.architecture import find_architecture

@@ -11,14 +11,13 @@ from support import assert_same_bits, random_tokens
 
 import minitrain as mt
 from minitrain.errors import UserError
-from minitrain.hub import llama as spelling
 from minitrain.hub.export import export_model
 from minitrain.hub.tokenizer import Bytes
 from minitrain.trainer.pretrained import Pretrained
 
 
 def export(model, folder, conventions=None, tokenizer=None):
-    export_model(model, spelling, tokenizer or Bytes().to_json(), folder, conventions)
+    export_model(model, tokenizer or Bytes().to_json(), folder, conventions)
 
 
 @pytest.mark.parametrize("tied", [True, False])

@@ -12,7 +12,7 @@ from llamas import llama_configs, run_of
 from support import dtypes, needs_the_pool, random_batch
 
 import minitrain as mt
-from minitrain.architectures.llama import LLAMA
+from minitrain.cost.architectures import block_options, outer_bytes, sizes_of
 from minitrain.data import training_batch
 from minitrain.loss import accumulate_gradients, loss_share
 from minitrain.planner import report
@@ -30,15 +30,15 @@ def test_the_activations_to_the_byte(config, sequences, dtype):
     model, batch = mt.Llama(config).to(dtype), random_batch(config, sequences)
     with mt.measure_memory() as memory, mt.emulate_tensor_cores():
         accumulate_gradients(model, batch, sequences)
-    block = {o.name: o for o in LLAMA.block_options(config, sequences, dtype, "cpu")}["none"]
-    outer = sum(LLAMA.outer_bytes(config, sequences, dtype))
+    block = {o.name: o for o in block_options(config, sequences, dtype, "cpu")}["none"]
+    outer = sum(outer_bytes(config, sequences, dtype))
     assert memory.most("activations") == config.layers * block.stored + outer
-    assert LLAMA.sizes(config).parameters == sum(p.numel() for p in model.parameters())
+    assert sizes_of(config).parameters == sum(p.numel() for p in model.parameters())
 
 
 @given(configs, st.integers(1, 3), dtypes, st.data())
 def test_what_one_more_block_stores_under_each_option(config, sequences, dtype, data):
-    option = data.draw(st.sampled_from(LLAMA.block_options(config, sequences, dtype, "cpu")))
+    option = data.draw(st.sampled_from(block_options(config, sequences, dtype, "cpu")))
 
     def after_forward(layers):
         model = mt.Llama(replace(config, layers=layers)).to(dtype)
@@ -54,8 +54,8 @@ def test_what_one_more_block_stores_under_each_option(config, sequences, dtype, 
 
 @given(configs, st.integers(1, 3), dtypes)
 def test_the_peak_under_each_option(config, sequences, dtype):
-    before, after = LLAMA.outer_bytes(config, sequences, dtype)
-    for option in LLAMA.block_options(config, sequences, dtype, "cpu"):
+    before, after = outer_bytes(config, sequences, dtype)
+    for option in block_options(config, sequences, dtype, "cpu"):
         model, batch = mt.Llama(replace(config, layers=1)), random_batch(config, sequences)
         apply_plan(model.to(dtype), [option.name])
         with mt.measure_memory() as memory, mt.emulate_tensor_cores():

@@ -8,9 +8,9 @@ from llamas import SMALL, run_of
 from support import assert_same_bits, assert_same_in_float64, gradients, random_batch
 
 import minitrain as mt
+from minitrain.chunked_loss import chunked_loss_share, end_in_the_loss
 from minitrain.data import IGNORE, Batch, training_batch
 from minitrain.loss import loss_share
-from minitrain.trainer.chunked import chunked_loss_share, end_in_the_loss
 from minitrain.trainer.learner import Learner
 
 MODELS = {

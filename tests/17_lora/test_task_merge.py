@@ -9,8 +9,7 @@ from support import assert_same_bits, assert_same_in_float64, seeds
 from torch import nn
 
 import minitrain as mt
-from minitrain.linear_layers import QuantizedLinear
-from minitrain.lora import merged
+from minitrain.lora import QuantizedLinear, merged
 
 OUTPUT = "the output after the merge, and before it"
 sizes = st.integers(1, 5)

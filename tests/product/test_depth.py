@@ -1,7 +1,6 @@
 """The work of setting up a run grows no faster than its layers."""
 
 from functools import reduce
-from pathlib import Path
 
 import pytest
 import torch
@@ -9,17 +8,17 @@ import torch
 import minitrain as mt
 from minitrain.activations.plan import Plan, cheapest_plan, least_budget
 from minitrain.errors import UserError
-from minitrain.hub import tensor_files
+from minitrain.hub import weights
 from minitrain.trainer import recomputation
+from minitrain.trainer.pretrained import Pretrained
 from minitrain.trainer.recomputation import gpt_options, plan_within
-from minitrain.trainer.run_folder import RunFolder
 
 
 def test_a_models_header_is_not_parsed_again_for_each_tensor(minitrain, tiny, monkeypatch):
     minitrain(f"train {tiny} --out run")
-    opened, safe_open = [], tensor_files.safe_open
-    monkeypatch.setattr(tensor_files, "safe_open", lambda *a: opened.append(a) or safe_open(*a))
-    RunFolder(Path("run")).load_model()
+    opened, safe_open = [], weights.safe_open
+    monkeypatch.setattr(weights, "safe_open", lambda *a: opened.append(a) or safe_open(*a))
+    Pretrained("run").load_model()
     assert len(opened) == 1
 
 

@@ -11,8 +11,9 @@ from support import assert_same_bits, profiler_peak, random_batch
 
 import minitrain as mt
 from minitrain import chunked_loss, llama
-from minitrain.architectures import architecture_of
+from minitrain.cost.architectures import block_options
 from minitrain.errors import UserError
+from minitrain.hub.architectures import architecture_of
 from minitrain.kv_cache import KVCache
 from minitrain.loss import loss_share
 from minitrain.planner.job import Mix
@@ -55,7 +56,7 @@ def stored_by_a_block(config, sequences, dtype, name):
 )
 def test_what_a_block_stores_with_each_devices_attention(config, kernels):
     for sequences, dtype in product([1, 2], DTYPES.values()):
-        for option in architecture_of(config).block_options(config, sequences, dtype, kernels):
+        for option in block_options(config, sequences, dtype, kernels):
             with gpus.as_on(kernels):
                 stored = stored_by_a_block(config, sequences, dtype, option.name)
             assert stored == option.stored, (sequences, dtype, option.name)

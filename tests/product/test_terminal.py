@@ -15,6 +15,7 @@ import minitrain as mt
 from minitrain.cli import main
 from minitrain.sampling import generate
 from minitrain.terminal import printable
+from minitrain.trainer.pretrained import Pretrained
 from minitrain.trainer.run_folder import RunFolder
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX names and pipes")
@@ -44,7 +45,7 @@ def test_no_name_reaches_the_terminal_as_control_codes(minitrain, tiny):
 
 def test_a_sample_is_printed_as_it_is_drawn(minitrain, tiny, monkeypatch):
     minitrain(f"train {tiny} --out run")  # so young a model writes whole and broken characters
-    model = RunFolder(Path("run")).load_model()
+    model = Pretrained("run").load_model()
     tokens = generate(model, torch.tensor(list("né".encode())), 300)
     screen, shown, multinomial = io.BytesIO(), [], torch.multinomial
 

@@ -15,6 +15,7 @@ from safetensors.torch import load_file
 
 from minitrain.corpus import standard_library
 from minitrain.forks.server import ADDRESS
+from minitrain.trainer.pretrained import Pretrained
 from minitrain.trainer.run_folder import RunFolder
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX terminals and signals")
@@ -39,7 +40,10 @@ def test_a_run_learns_and_fills_its_folder(minitrain, tiny):
 def test_the_last_validation_loss_is_that_of_the_saved_weights_on_the_last_tenth(minitrain, tiny):
     minitrain(f"train {tiny} --out run --dropout 0.2 --micro-batch 4")
     run, text = RunFolder(Path("run")), Path("text.txt").read_bytes()
-    model, tokens = run.load_model().eval(), torch.tensor(list(text[len(text) * 9 // 10 :]))
+    model, tokens = (
+        Pretrained(str(run.path)).load_model().eval(),
+        torch.tensor(list(text[len(text) * 9 // 10 :])),
+    )
 
     logits = torch.cat([model(window[None])[0] for window in tokens[:-1].split(8)])
 

@@ -1,0 +1,1 @@
+"""The model of what training costs, in memory and in time."""
