@@ -23,7 +23,11 @@ from minitrain.trainer.ladder_command import run_ladder
 from minitrain.trainer.machine import find_device
 
 ROOT = Path(__file__).parents[1]
-CUDA_TESTS = ["tests/product/test_cuda.py", "tests/product/test_batched.py", "tests/02_memory"]
+CUDA_TESTS = [
+    "tests/product/test_cuda.py",
+    "tests/01_transformer/test_foreach.py",
+    "tests/02_memory",
+]
 LADDERS = {
     "cuda": {"layers": 12, "width": 768, "heads": 12, "context": 512, "loss_chunk": 1024},
     "cpu": {"layers": 2, "width": 64, "context": 16, "steps": 4},

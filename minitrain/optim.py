@@ -1,4 +1,8 @@
-"""From gradients to new weights: AdamW, clipping, and the learning-rate schedule."""
+"""From gradients to new weights: AdamW, clipping, and the learning-rate schedule.
+
+Adam: https://arxiv.org/abs/1412.6980
+AdamW: https://arxiv.org/abs/1711.05101
+"""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -8,15 +12,13 @@ from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
 from minitrain.habits import gradient_holders
-from minitrain.pieces import piece_by_piece
-from minitrain.rounding import round_alike_everywhere
+from minitrain.pieces import batches, multiply_, piece_by_piece
+from minitrain.rounding import same_rounding_everywhere
 from minitrain.shards import sum_over_gradients
-
-round_alike_everywhere()  # so that stepping a tensor in pieces changes no bit, on any platform
 
 
 class AdamW(Optimizer):
-    """Adam with decoupled weight decay, bit-equal to `torch.optim.AdamW(foreach=False)`."""
+    """Adam with decoupled weight decay. On Linux, it has the bits of `torch.optim.AdamW`."""
 
     def __init__(
         self,
@@ -37,30 +39,41 @@ class AdamW(Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update every parameter that has a gradient."""
         loss = closure() if closure else None
-        for group in self.param_groups:
-            for weight in group["params"]:
-                if weight.grad is not None:
-                    self._update(weight, weight.grad, group)
+        with torch.no_grad(), same_rounding_everywhere():
+            for group in self.param_groups:
+                for weights in batches([p for p in group["params"] if p.grad is not None]):
+                    self._update(weights, group)
         return loss
 
-    @torch.no_grad()
-    def _update(self, weight: Tensor, gradient: Tensor, group: dict[str, Any]) -> None:
+    def _update(self, weights: list[Any], group: dict[str, Any]) -> None:
+        """Step a few weights. `_foreach_add_(xs, y)` does `x.add_(y)` for each x, and so on."""
         lr, (beta1, beta2) = group["lr"], group["betas"]
-        state = self.state[weight]
-        if not state:  # under torch's names, so that its state dicts load
-            state["step"] = 0
-            state["exp_avg"] = torch.zeros_like(weight)
-            state["exp_avg_sq"] = torch.zeros_like(weight)
-        step = state["step"] = int(state["step"]) + 1
-        mean, mean_square = state["exp_avg"], state["exp_avg_sq"]
+        states = [self.state[weight] for weight in weights]
+        for weight, state in zip(weights, states, strict=True):
+            if not state:  # under torch's names, so that its state dicts load
+                state["step"] = 0
+                state["exp_avg"] = torch.zeros_like(weight)
+                state["exp_avg_sq"] = torch.zeros_like(weight)
+            state["step"] = int(state["step"]) + 1
+        gradients = [weight.grad for weight in weights]
+        steps = [state["step"] for state in states]
+        means = [state["exp_avg"] for state in states]
+        mean_squares = [state["exp_avg_sq"] for state in states]
 
-        mean.lerp_(gradient, 1 - beta1)
-        mean_square.mul_(beta2).addcmul_(gradient, gradient, value=1 - beta2)
+        # mean = beta1 * mean + (1 - beta1) * gradient, and likewise for the gradient's square.
+        torch._foreach_lerp_(means, gradients, 1 - beta1)
+        multiply_(mean_squares, beta2)
+        torch._foreach_addcmul_(mean_squares, gradients, gradients, value=1 - beta2)
 
         # Both averages start at zero, so they fall short by a factor of 1 - beta**step.
-        typical_size = mean_square.sqrt().div_((1 - beta2**step) ** 0.5).add_(group["eps"])
-        weight.mul_(1 - lr * group["weight_decay"])
-        weight.addcdiv_(mean, typical_size, value=-lr / (1 - beta1**step))
+        typical_sizes = torch._foreach_sqrt(mean_squares)
+        torch._foreach_div_(typical_sizes, [(1 - beta2**step) ** 0.5 for step in steps])
+        torch._foreach_add_(typical_sizes, group["eps"])
+        rates = [float(-lr / (1 - beta1**step)) for step in steps]
+
+        # Decay, and then weight += rate * mean / typical_size.
+        multiply_(weights, 1 - lr * group["weight_decay"])
+        torch._foreach_addcdiv_(weights, means, typical_sizes, rates)
 
 
 def decay_groups(parameters: Iterable[Tensor]) -> list[dict[str, Any]]:
@@ -83,9 +96,7 @@ def clip_grad_norm_(params: Tensor | Iterable[Tensor], max_norm: float) -> Tenso
     parameters = gradient_holders([params] if isinstance(params, Tensor) else params)
     norm = sum_over_gradients(parameters, _sum_of_squares).sqrt()
     factor = (max_norm / (norm + 1e-6)).clamp(max=1.0).float()
-    for parameter in parameters:
-        if parameter.grad is not None:
-            parameter.grad.mul_(factor.to(parameter.device))
+    multiply_([p.grad for p in parameters if p.grad is not None], factor)
     return norm.float()
 
 

@@ -1,12 +1,21 @@
-"""Working through a large tensor a piece at a time, so that the temporaries stay small."""
+"""How much to work on at once: a large tensor in pieces, and small tensors in batches.
+
+Pieces keep the temporaries small. Batches are for a GPU, where starting a kernel takes some
+microseconds however small its tensor is, and a model has hundreds of small ones. torch's
+`_foreach` operations take a list of tensors, and start one kernel for all of them.
+"""
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import wraps
+from typing import Any
 
+import torch
 from torch import Tensor
 
 PIECE = 2**18  # elements: a megabyte in fp32, so a few pieces fit in a CPU's cache together
+GPU_BATCH = 2**24  # elements: a batch's temporaries exist all at once, and take 64 MB in fp32
+FOREACH_DEVICE = "cuda"  # elsewhere, a `_foreach` operation is only a loop
 
 
 def pieces(length: int) -> list[slice]:
@@ -26,6 +35,61 @@ def piece_by_piece(measure: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Te
         return sum(others, first)
 
     return total
+
+
+def batches(tensors: list[Tensor]) -> Iterator[list[Tensor]]:
+    """Group consecutive tensors of one type and device. One that is over the limit stays alone."""
+    if not tensors:
+        return
+    if tensors[0].device.type == FOREACH_DEVICE:
+        limit = GPU_BATCH
+    else:  # then a batch takes no more memory than the largest tensor does alone
+        limit = min(PIECE, max(tensor.numel() for tensor in tensors))
+    batch, size = [tensors[0]], tensors[0].numel()
+    for tensor in tensors[1:]:
+        if size + tensor.numel() > limit or not _are_alike(tensor, batch[0]):
+            yield batch
+            batch, size = [], 0
+        batch.append(tensor)
+        size += tensor.numel()
+    yield batch
+
+
+def multiply_(tensors: list[Tensor], factor: Tensor | float) -> None:
+    """Multiply each tensor in place."""
+    if _fit_one_kernel(tensors):
+        torch._foreach_mul_(tensors, _on_device_of(tensors[0], factor))
+    else:  # on a CPU, `_foreach_mul_` would round the factor to a half tensor's type
+        for tensor in tensors:
+            tensor.mul_(_on_device_of(tensor, factor))
+
+
+def condensed(tensors: list[Tensor]) -> list[Tensor]:
+    """Return as few tensors as is cheap that, taken as one long vector, have the same norm.
+
+    On a GPU that is one vector, of the tensors' norms. It is finite just if they are, since no sum
+    of fp32 squares overflows float64.
+    """
+    if not _fit_one_kernel(tensors):
+        return tensors
+    return [torch.stack(torch._foreach_norm(tensors, 2, torch.float64))]
+
+
+def _fit_one_kernel(tensors: list[Tensor]) -> bool:
+    if not tensors or tensors[0].device.type != FOREACH_DEVICE or tensors[0].dtype != torch.float32:
+        return False
+    # An offloaded gradient is in a file, and only acts like a tensor.
+    return all(
+        isinstance(x, Tensor) and not x.is_sparse and _are_alike(x, tensors[0]) for x in tensors
+    )
+
+
+def _are_alike(a: Tensor, b: Tensor) -> bool:
+    return a.dtype == b.dtype and a.device == b.device
+
+
+def _on_device_of(tensor: Tensor, factor: Tensor | float) -> Any:
+    return factor.to(tensor.device) if isinstance(factor, Tensor) else factor
 
 
 def memory_of(tensor: Tensor) -> memoryview:

@@ -7,7 +7,7 @@ Three lessons are about a private name, and spell it out: `parallel/unit.py` swa
 `_parameters` and reads a shard's `_version`, `parallel/pool.py` lends memory with
 `_swap_data_ptr_`, and `activations/keep.py` asks an operation's `_schema` whether it writes.
 So do three of the pages in `simple/`, which import nothing from this package.
-`trainer/batched.py` is made of the `_foreach` operations.
+`optim.py`, `pieces.py` and `rounding.py` name the `_foreach` operations, which take lists.
 """
 
 import importlib

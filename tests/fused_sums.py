@@ -1,23 +1,35 @@
-"""On Windows, `add_` with an `alpha` has the fault that minitrain/rounding.py mends for Adam.
+"""Lets the tests use torch's own optimizers on shards, on macOS and Windows too.
 
-SGD uses it, and so may a learner's correct AdamW. Replacing so common a kernel slows every sum a
-little, so only the tests do it.
+Many tests step a whole model and its shards with stock SGD or AdamW, and expect the same bits. On
+those two systems, stock optimizers round an element by its position (see minitrain/rounding.py),
+which is no fault of the code under test. So there, the tests step them as our own AdamW steps.
+On Linux, this does nothing.
 """
 
-import warnings
+import pytest
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
-import torch
+from minitrain.optim import AdamW
+from minitrain.rounding import Unfused, unfused_operations
 
-from minitrain.rounding import depends_on_position, round_alike_everywhere
-
-
-def add_(total, other, *, alpha=1):
-    if alpha != 1 and total.dtype in (torch.float32, torch.float64):
-        other, alpha = other * alpha, 1
-    return torch.add(total, other, alpha=alpha, out=total)
+needs_stock_rounding = pytest.mark.skipif(
+    bool(unfused_operations()), reason="here torch's AdamW rounds by position, and ours does not"
+)
 
 
-kernels = round_alike_everywhere()
-if depends_on_position(lambda a, b: a.add_(b, alpha=0.1)):
-    with warnings.catch_warnings(action="ignore"):
-        kernels.impl("add_.Tensor", add_, "CPU")
+def enter(optimizer, *_):
+    if not isinstance(optimizer, AdamW):
+        Unfused().__enter__()
+
+
+def leave(optimizer, *_):
+    if not isinstance(optimizer, AdamW):
+        Unfused().__exit__(None, None, None)
+
+
+if unfused_operations():
+    register_optimizer_step_pre_hook(enter)
+    register_optimizer_step_post_hook(leave)

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from minitrain.buffer_backup import BufferBackup
-from minitrain.pieces import piece_by_piece
+from minitrain.pieces import multiply_, piece_by_piece
 from minitrain.precision.scaler_checks import Unscaled, check_settings, refuse_backward_into
 from minitrain.shards import sum_over_gradients
 
@@ -60,9 +60,7 @@ class LossScaler:
         if any(p.grad is not None and p.grad.dtype == torch.float16 for p in parameters):
             raise ValueError("fp16 gradients would underflow when unscaled: use MasterWeights")
         gradients = self._unscaled.claim(parameters)  # less those shared with an earlier optimizer
-        inverse = _round_to_fp32(1 / self._scale)
-        for gradient in gradients:
-            gradient.mul_(inverse)
+        multiply_(gradients, _round_to_fp32(1 / self._scale))
         # Check after unscaling: with a scale below 1, unscaling can itself overflow.
         self._overflowed[optimizer] = bool(sum_over_gradients(parameters, _is_not_finite))
 

@@ -49,8 +49,11 @@ class StochasticAdamW(AdamW):
         for weight in self.param_groups[-1]["params"]:
             self.numbers[weight] = len(self.numbers)
 
-    @torch.no_grad()
-    def _update(self, weight: Tensor, gradient: Tensor, group: dict[str, Any]) -> None:
+    def _update(self, weights: list[Any], group: dict[str, Any]) -> None:
+        for weight in weights:
+            self._update_one(weight, weight.grad, group)
+
+    def _update_one(self, weight: Tensor, gradient: Tensor, group: dict[str, Any]) -> None:
         """Take one parameter's step, a piece at a time, so that nothing large is ever in fp32."""
         self._check_types(weight, gradient)
         state = self.state[weight]

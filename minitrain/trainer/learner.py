@@ -23,7 +23,6 @@ from minitrain.precision.loss_scaler import LossScaler
 from minitrain.precision.native import fastest_half_arithmetic
 from minitrain.precision.stochastic_adamw import StochasticAdamW
 from minitrain.quantized.adamw8bit import AdamW8bit
-from minitrain.trainer import batched
 from minitrain.trainer.allocator import trim_between
 from minitrain.trainer.config import TrainConfig
 from minitrain.trainer.placement import Replicas, Shards, ShardsOnDisk
@@ -68,9 +67,7 @@ class Learner:
         if isinstance(self.model, Offloaded):
             self.model.offload(self.optimizer)
         scale = _first_scale(config.batch_size * config.length, trained=bool(config.init_from))
-        scaler = batched.BatchedLossScaler if batched.suits(config) else LossScaler
-        self.scaler = scaler(scale) if config.precision == "fp16" else None
-        self.clip_ = batched.clip_grad_norm_ if batched.suits(config) else clip_grad_norm_
+        self.scaler = LossScaler(scale) if config.precision == "fp16" else None
 
     def step(self, batch: Batch, step: int) -> dict[str, Any]:
         """Learn from one batch, and return the figures for the log."""
@@ -113,7 +110,7 @@ class Learner:
         if self.scaler:
             self.scaler.unscale_(self.optimizer)  # first, so that clipping sees the true size
         if self.config.clip:
-            figures["grad_norm"] = self.clip_(self.parameters, self.config.clip).item()
+            figures["grad_norm"] = clip_grad_norm_(self.parameters, self.config.clip).item()
         if self.scaler:
             figures["loss_scale"] = self.scaler.get_scale()
             figures["skipped"] = not self.scaler.step(self.optimizer)
@@ -167,7 +164,7 @@ def _optimizer_for(parameters: list[Tensor], config: TrainConfig) -> AdamW:
         return AdamW8bit(groups, **options, seed=config.seed)
     if config.is_stochastic:
         return StochasticAdamW(groups, **options, seed=config.seed)
-    return (batched.BatchedAdamW if batched.suits(config) else AdamW)(groups, **options)
+    return AdamW(groups, **options)
 
 
 def _first_scale(tokens: int, trained: bool) -> float:

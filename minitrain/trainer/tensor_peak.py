@@ -12,9 +12,8 @@ from minitrain.cost.architectures import sizes_of
 from minitrain.measure.formulas import FP32, chunked_loss_bytes, decoding_bytes
 from minitrain.measure.kernels import attention_bytes, cuda_has
 from minitrain.parallel.data_parallel import BUCKET_BYTES
-from minitrain.pieces import PIECE
+from minitrain.pieces import GPU_BATCH, PIECE
 from minitrain.precision.native import has_fast_matmul
-from minitrain.trainer import batched
 from minitrain.trainer.config import TrainConfig
 from minitrain.trainer.state_size import census_of, held_bytes, trained_parts
 
@@ -165,8 +164,9 @@ class TensorPeak:
         piece = min(largest, PIECE)
         if not self.config.has_plain_adamw:  # these optimizers work on a piece at a time
             return 12 * FP32 * piece
-        if batched.suits(self.config):
-            return FP32 * max(largest, min(self.census.trained, batched.BATCH))
+        one_at_a_time = self.config.offload or self.config.step_in_backward
+        if self.config.device.startswith("cuda") and not one_at_a_time:
+            return FP32 * max(largest, min(self.census.trained, GPU_BATCH))
         return FP32 * (7 * piece if self.config.offload else max(largest, 2 * piece))
 
     def _packed(self, count: int) -> float:

@@ -5,9 +5,10 @@ import math
 
 import pytest
 import torch
+from fused_sums import needs_stock_rounding
 from hypothesis import given
 from hypothesis import strategies as st
-from support import assert_same_bits, seeds
+from support import assert_same_bits, dtypes, seeds
 from torch import nn
 
 import minitrain as mt
@@ -24,8 +25,8 @@ adamw_settings = st.fixed_dictionaries(
 )
 
 
-def twins(shapes):
-    ours = [nn.Parameter(torch.randn(shape)) for shape in shapes]
+def twins(shapes, dtype=torch.float32):
+    ours = [nn.Parameter(torch.randn(shape, dtype=dtype)) for shape in shapes]
     return ours, copy.deepcopy(ours)
 
 
@@ -35,10 +36,11 @@ def give_gradients(ours, stock, size=1.0, missing=0.0):
         b.grad = copy.deepcopy(a.grad)
 
 
-@given(shapes, adamw_settings, st.lists(st.floats(0, 1), min_size=1, max_size=8), seeds)
-def test_adamw_is_bit_equal_to_stock(shapes, settings, schedule, seed):
+@needs_stock_rounding
+@given(shapes, dtypes, adamw_settings, st.lists(st.floats(0, 1), min_size=1, max_size=8), seeds)
+def test_adamw_is_bit_equal_to_stock(shapes, dtype, settings, schedule, seed):
     torch.manual_seed(seed)
-    ours, stock = twins(shapes)
+    ours, stock = twins(shapes, dtype)
     optimizers = [
         mt.AdamW(decay_groups(ours), **settings),
         torch.optim.AdamW(decay_groups(stock), **settings),
@@ -48,18 +50,28 @@ def test_adamw_is_bit_equal_to_stock(shapes, settings, schedule, seed):
         for optimizer in optimizers:
             optimizer.param_groups[0]["lr"] = factor * settings["lr"]
             optimizer.step()
-        assert_same_bits(ours, stock)
+        assert_same_bits(ours, stock, equal_nan=True)  # in fp16, `eps` can round to zero
 
 
-def test_a_step_of_adamw_has_one_temporary_of_the_size_of_a_weight():
-    weight = nn.Parameter(torch.ones(1000))
-    weight.grad, optimizer = torch.ones(1000), mt.AdamW([weight])
+def test_a_step_of_adamw_has_temporaries_of_the_size_of_the_largest_weight():
+    weights = [nn.Parameter(torch.ones(size)) for size in (600, 1000, 500, 500, 1)]
+    for weight in weights:
+        weight.grad = torch.ones_like(weight)
+    optimizer = mt.AdamW(weights)
     optimizer.step()  # the first makes the moments
     with mt.measure_memory(optimizer) as memory:
         optimizer.step()
-    assert memory.peak == weight.nbytes
+    assert memory.peak == 4 * 1000
 
 
+def test_the_learning_rate_may_be_a_tensor():
+    weight = nn.Parameter(torch.tensor([3.0]))
+    weight.grad = torch.ones(1)
+    mt.AdamW([weight], lr=torch.tensor(0.5), weight_decay=0).step()
+    assert weight.item() == pytest.approx(2.5)
+
+
+@needs_stock_rounding
 @pytest.mark.parametrize(
     ("first", "second"), [(mt.AdamW, torch.optim.AdamW), (torch.optim.AdamW, mt.AdamW)]
 )

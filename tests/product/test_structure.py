@@ -13,10 +13,11 @@ LESSONS = {  # private names of torch that are the very thing that a file teache
     "parallel/unit.py": {"_parameters", "_version"},
     "parallel/pool.py": {"_swap_data_ptr_"},
     "activations/keep.py": {"_schema"},
-    "trainer/batched.py": {
-        f"_foreach_{name}"
-        for name in ("add_", "addcdiv_", "addcmul_", "div_", "lerp_", "mul_", "norm", "sqrt")
+    "optim.py": {
+        f"_foreach_{name}" for name in ("add_", "addcdiv_", "addcmul_", "div_", "lerp_", "sqrt")
     },
+    "pieces.py": {"_foreach_mul_", "_foreach_norm"},
+    "rounding.py": {"_foreach_addcmul_", "_foreach_lerp_"},
     # A page can import nothing of ours.
     "simple/data_parallel.py": {"_execution_engine", "_pytree"},
     "simple/recompute.py": {"_pytree", "_version"},
