@@ -21,7 +21,7 @@ from minitrain.parallel.sharded import Sharded
 from minitrain.precision.autocast import autocast
 from minitrain.precision.loss_scaler import LossScaler
 from minitrain.precision.master_weights import MasterWeights
-from minitrain.precision.stochastic_adamw import StochasticAdamW
+from minitrain.precision.stochastic import StochasticAdamW
 from minitrain.precision.tensor_cores import emulate_tensor_cores
 from minitrain.quantized.adamw8bit import AdamW8bit
 from minitrain.quantized.nf4 import NF4Linear, quantize_nf4

@@ -1,4 +1,7 @@
-"""8-bit Adam: each moment is kept as one byte, and is fp32 only while a step works on it."""
+"""8-bit Adam: each moment is kept as one byte, and is fp32 only while a step works on it.
+
+8-bit Optimizers via Block-wise Quantization: https://arxiv.org/abs/2110.02861
+"""
 
 from functools import cache
 from itertools import chain
@@ -7,15 +10,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from minitrain.precision.stochastic_adamw import (
+from minitrain.precision.stochastic import (
     MOMENTS,
     Betas,
     State,
     StochasticAdamW,
     moving_averages,
 )
-from minitrain.quantized.blocks import Codebook, dequantize, dynamic_values, quantize
-from minitrain.quantized.lookup import TabledCodebook
+from minitrain.quantized.blocks import (
+    Codebook,
+    TabledCodebook,
+    dequantize,
+    dynamic_values,
+    quantize,
+)
 
 BLOCK = 256
 SMALLEST = 4096  # elements. Biases and norms are too small to be worth the error.

@@ -2,6 +2,8 @@
 
 As in blocks.py, a weight is a code times its block's scale. Two codes share a byte. A layer decodes
 its weight just before it multiplies, and does so again in backward, so none stays decoded.
+
+QLoRA: https://arxiv.org/abs/2305.14314
 """
 
 import math
@@ -20,8 +22,7 @@ from minitrain.lora import (
     replace_linear_layers,
 )
 from minitrain.pieces import pieces
-from minitrain.quantized.blocks import Codebook
-from minitrain.quantized.lookup import TabledCodebook
+from minitrain.quantized.blocks import Codebook, TabledCodebook
 
 BLOCK = 64
 # The quantiles at 0 and 1 are infinite, so the table stops at this probability. It lies halfway

@@ -21,7 +21,7 @@ from minitrain.parallel.group import rank_and_count
 from minitrain.parallel.materialise import Init
 from minitrain.precision.loss_scaler import LossScaler
 from minitrain.precision.native import fastest_half_arithmetic
-from minitrain.precision.stochastic_adamw import StochasticAdamW
+from minitrain.precision.stochastic import StochasticAdamW
 from minitrain.quantized.adamw8bit import AdamW8bit
 from minitrain.trainer.allocator import trim_between
 from minitrain.trainer.config import TrainConfig

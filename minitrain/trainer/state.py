@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from minitrain.precision.stochastic_adamw import MOMENTS
+from minitrain.precision.stochastic import MOMENTS
 from minitrain.trainer.checkpoint import Checkpoint
 from minitrain.trainer.learner import Learner
 

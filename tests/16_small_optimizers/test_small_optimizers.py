@@ -16,11 +16,15 @@ from torch import nn
 from wrapping import weights_of, wrap
 
 import minitrain as mt
-from minitrain.precision.stochastic import noise_at
-from minitrain.precision.stochastic_adamw import MOMENTS, moving_averages
+from minitrain.precision.stochastic import MOMENTS, moving_averages, noise_at
 from minitrain.quantized.adamw8bit import codebook_for, floor_of
-from minitrain.quantized.blocks import Codebook, dequantize, dynamic_values, quantize
-from minitrain.quantized.lookup import TabledCodebook
+from minitrain.quantized.blocks import (
+    Codebook,
+    TabledCodebook,
+    dequantize,
+    dynamic_values,
+    quantize,
+)
 
 both = pytest.mark.parametrize("make_optimizer", [mt.StochasticAdamW, mt.AdamW8bit])
 both_types = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["fp32", "bf16"])

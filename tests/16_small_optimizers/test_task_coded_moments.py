@@ -8,7 +8,7 @@ from torch import nn
 
 import minitrain as mt
 from minitrain.pieces import PIECE
-from minitrain.precision.stochastic_adamw import MOMENTS, moving_averages, stepped
+from minitrain.precision.stochastic import MOMENTS, moving_averages, stepped
 from minitrain.quantized.adamw8bit import BLOCK, codebook_for, floor_of
 from minitrain.quantized.blocks import dequantize, quantize
 

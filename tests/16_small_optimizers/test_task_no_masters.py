@@ -8,8 +8,13 @@ from torch import nn
 
 import minitrain as mt
 from minitrain.pieces import PIECE
-from minitrain.precision.stochastic import noise_at, round_stochastically
-from minitrain.precision.stochastic_adamw import MOMENTS, moving_averages, stepped
+from minitrain.precision.stochastic import (
+    MOMENTS,
+    moving_averages,
+    noise_at,
+    round_stochastically,
+    stepped,
+)
 
 SETTINGS = {"lr": 0.01, "betas": (0.9, 0.99), "eps": 1e-8, "weight_decay": 0.1}
 OTHER_SETTINGS = {"lr": 0.1, "betas": (0.5, 0.8), "eps": 1e-3, "weight_decay": 0}

@@ -11,9 +11,8 @@ from support import assert_same_bits, seeds
 
 import minitrain as mt
 from minitrain.pieces import PIECE
-from minitrain.precision import stochastic_adamw
-from minitrain.precision.stochastic import round_stochastically
-from minitrain.precision.stochastic_adamw import MOMENTS
+from minitrain.precision import stochastic
+from minitrain.precision.stochastic import MOMENTS, round_stochastically
 from minitrain.quantized import adamw8bit
 from minitrain.quantized.blocks import dynamic_values
 
@@ -110,7 +109,7 @@ def test_with_stocks_noise_the_rounding_has_stocks_bits(seed):
     ids=["coded moments", "bf16 moments"],
 )
 def test_with_stocks_noise_bf16_weights_have_stocks_bits(ours, theirs, steps, monkeypatch):
-    monkeypatch.setattr(stochastic_adamw, "noise_at", lambda places, *_: stock_noise(places.shape))
+    monkeypatch.setattr(stochastic, "noise_at", lambda places, *_: stock_noise(places.shape))
     start, gradients = torch.randn(4096).bfloat16(), of_like_size(steps, 4096)
     with torch.random.fork_rng(devices=[]):
         expected, _ = stepped_by(theirs, start, gradients)
