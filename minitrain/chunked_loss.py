@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from minitrain.data import IGNORE, Batch
-from minitrain.marks import is_shard
+from minitrain.parallel.shard import is_shard
 
 REDUCTIONS = ("mean", "sum", "none")
 

@@ -3,7 +3,7 @@
 They see every model and optimizer in the process, and leave all other parameters alone.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import cache, wraps
 from typing import Any
 
@@ -14,7 +14,7 @@ from torch.nn.modules.module import (
 )
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
-from minitrain.marks import is_replica, is_shard, master_of
+from minitrain.marks import master_of
 from minitrain.stock_clipping import before_stock_clipping
 
 # The `Pair`s of precision/weight_pair.py, by the id of a living weight and by that of its master.
@@ -51,17 +51,6 @@ def follow_habits() -> None:
                 master.grad = None if set_to_none else master.grad.detach().zero_()
 
     nn.Module.zero_grad = zero_grad  # type: ignore[method-assign]
-
-
-def if_on_ranks(hook: Callable[..., None]) -> Callable[..., None]:
-    """Call a hook only for an optimizer, or a list of parameters, that has shards or replicas."""
-
-    def filtered(subject: Optimizer | list[Tensor], *args: Any) -> None:
-        parameters = subject if isinstance(subject, list) else parameters_of(subject)
-        if any(is_shard(parameter) or is_replica(parameter) for parameter in parameters):
-            hook(subject, *args)
-
-    return filtered
 
 
 def holds(optimizer: Optimizer, parameter: Tensor) -> bool:

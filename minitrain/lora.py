@@ -15,7 +15,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from minitrain.marks import is_shard, master_of
+from minitrain.marks import master_of
+from minitrain.parallel.shard import is_shard
 
 Chosen = str | Iterable[str] | None  # the names of some layers or of modules around them, or all
 Places = list[str]  # every name under which a model holds one module

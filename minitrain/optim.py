@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
 from minitrain.habits import gradient_holders
+from minitrain.parallel.shard import sum_over_gradients
 from minitrain.pieces import batches, multiply_, piece_by_piece
 from minitrain.rounding import same_rounding_everywhere
-from minitrain.shards import sum_over_gradients
 
 
 class AdamW(Optimizer):

@@ -13,6 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from minitrain.torch_internals import DisableTorchFunctionSubclass
+
 PIECE = 2**18  # elements: a megabyte in fp32, so a few pieces fit in a CPU's cache together
 GPU_BATCH = 2**24  # elements: a batch's temporaries exist all at once, and take 64 MB in fp32
 FOREACH_DEVICE = "cuda"  # elsewhere, a `_foreach` operation is only a loop
@@ -57,11 +59,12 @@ def batches(tensors: list[Tensor]) -> Iterator[list[Tensor]]:
 
 def multiply_(tensors: list[Tensor], factor: Tensor | float) -> None:
     """Multiply each tensor in place."""
-    if _fit_one_kernel(tensors):
-        torch._foreach_mul_(tensors, _on_device_of(tensors[0], factor))
-    else:  # on a CPU, `_foreach_mul_` would round the factor to a half tensor's type
-        for tensor in tensors:
-            tensor.mul_(_on_device_of(tensor, factor))
+    with DisableTorchFunctionSubclass():  # or each call on a shard's gradient goes through Python
+        if _fit_one_kernel(tensors):
+            torch._foreach_mul_(tensors, _on_device_of(tensors[0], factor))
+        else:  # on a CPU, `_foreach_mul_` would round the factor to a half tensor's type
+            for tensor in tensors:
+                tensor.mul_(_on_device_of(tensor, factor))
 
 
 def condensed(tensors: list[Tensor]) -> list[Tensor]:
@@ -76,12 +79,12 @@ def condensed(tensors: list[Tensor]) -> list[Tensor]:
 
 
 def _fit_one_kernel(tensors: list[Tensor]) -> bool:
-    if not tensors or tensors[0].device.type != FOREACH_DEVICE or tensors[0].dtype != torch.float32:
-        return False
     # An offloaded gradient is in a file, and only acts like a tensor.
-    return all(
-        isinstance(x, Tensor) and not x.is_sparse and _are_alike(x, tensors[0]) for x in tensors
-    )
+    if not tensors or not all(isinstance(x, Tensor) for x in tensors):
+        return False
+    if tensors[0].device.type != FOREACH_DEVICE or tensors[0].dtype != torch.float32:
+        return False
+    return all(not x.is_sparse and _are_alike(x, tensors[0]) for x in tensors)
 
 
 def _are_alike(a: Tensor, b: Tensor) -> bool:
@@ -89,7 +92,9 @@ def _are_alike(a: Tensor, b: Tensor) -> bool:
 
 
 def _on_device_of(tensor: Tensor, factor: Tensor | float) -> Any:
-    return factor.to(tensor.device) if isinstance(factor, Tensor) else factor
+    if isinstance(factor, Tensor) and isinstance(tensor, Tensor):
+        return factor.to(tensor.device)
+    return factor
 
 
 def memory_of(tensor: Tensor) -> memoryview:

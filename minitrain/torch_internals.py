@@ -11,7 +11,7 @@ So do three of the pages in `simple/`, which import nothing from this package.
 """
 
 import importlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from types import FunctionType
@@ -115,12 +115,6 @@ will_engine_execute_node = torch._C._will_engine_execute_node
 # Inside it, a subclass of `Tensor` behaves as a plain one.
 DisableTorchFunctionSubclass = torch._C.DisableTorchFunctionSubclass
 
-# Optimizers and clipping batch their kernels on a GPU only for tensors of exactly these types.
-FOREACH_TYPES = (
-    importlib.import_module("torch.optim.optimizer")._foreach_supported_types,
-    importlib.import_module("torch.utils._foreach_utils")._foreach_supported_types,
-)
-
 
 def admit_to_compiled_code(subclass: type[Tensor]) -> None:
     """The first run of a compiled function fails on any subclass that is not on this list."""
@@ -128,19 +122,6 @@ def admit_to_compiled_code(subclass: type[Tensor]) -> None:
     runtime: Any = importlib.import_module("torch._functorch._aot_autograd.runtime_wrappers")
     if subclass not in (known := getattr(runtime, "HANDLED_TYPES", ())):
         runtime.HANDLED_TYPES = (*known, subclass)
-
-
-def after_stock_unscale(callback: Callable[[Any, dict[torch.device, Tensor]], None]) -> None:
-    """Show `callback` each optimizer that `GradScaler` unscales, and its flags for overflow."""
-    scaler = torch.GradScaler  # noqa: TID251
-    stock = scaler._unscale_grads_
-
-    def unscale(self: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-        found = stock(self, optimizer, *args, **kwargs)
-        callback(optimizer, found)
-        return found
-
-    scaler._unscale_grads_ = unscale  # type: ignore[method-assign]
 
 
 def stock_clipping_cells() -> list[Any]:

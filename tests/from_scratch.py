@@ -39,6 +39,8 @@ def assert_from_scratch(work, *also_banned):
         work()
     finally:
         sys.setprofile(before)
-    if found := [name for name in called if any(x in name for x in STOCK + also_banned)]:
+    # While a sharded model of an earlier test is alive, this module's hooks hear every step.
+    names = [name for name in called if not name.startswith("minitrain.parallel.shard.")]
+    if found := [name for name in names if any(x in name for x in STOCK + also_banned)]:
         name = min(found, key=lambda name: "._" in name or "<" in name)  # a public one, if any
         raise AssertionError(f"your code calls {name}, which is what this task rebuilds")

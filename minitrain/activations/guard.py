@@ -15,9 +15,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from minitrain.marks import is_shard
 from minitrain.module_calls import before_each_module
 from minitrain.nested import tensors_in
+from minitrain.parallel.shard import is_shard
 from minitrain.torch_internals import no_function_modes, version_of
 
 # An operation may save a tensor first and fill it afterwards, as RReLU does with its noise. So the

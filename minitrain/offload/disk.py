@@ -64,7 +64,9 @@ class OnDisk:
     def __init__(self, file: File, like: Tensor) -> None:
         self.file, self.offset = file, file.size
         file.size += like.nbytes
-        self.shape, self.dtype, self.device = like.shape, like.dtype, like.device
+        self.shape, self.dtype = like.shape, like.dtype
+        # It has no `device`. torch's clipping asks for that first, and gets `__getattr__`'s error.
+        self.read_to = like.device
         self.factors: list[Tensor | float] = []  # see `mul_`
         self.writes = 0
 
@@ -72,7 +74,7 @@ class OnDisk:
         start, stop, _ = piece.indices(self.numel())
         values = torch.empty(stop - start, dtype=self.dtype, device="cpu")
         self.file.read(self.offset + start * self.dtype.itemsize, values)
-        values = values.to(self.device)
+        values = values.to(self.read_to)
         for factor in self.factors:
             values.mul_(factor)
         return values

@@ -19,11 +19,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from minitrain.marks import is_offloaded
 from minitrain.offload.disk import File, OnDisk
 from minitrain.offload.step_in_backward import step_only
 from minitrain.parallel.collectives import add_up, start_all_gather
 from minitrain.parallel.guards.delivery import have_post_accumulate_hooks
+from minitrain.parallel.shard import is_offloaded
 from minitrain.parallel.strides import in_memory_order
 from minitrain.parallel.transfer import Transfer
 from minitrain.parallel.unit import Gradients, Unit

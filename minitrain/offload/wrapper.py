@@ -12,14 +12,13 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from minitrain.marks import is_offloaded
 from minitrain.offload.disk import File, OnDisk, ReadAhead
 from minitrain.offload.offloaded import Files, OffloadedUnit, move_state_to, step_piece_by_piece
 from minitrain.parallel.backward_pass import in_backward
 from minitrain.parallel.full_state import put_together
 from minitrain.parallel.guards.guarded_unit import GuardedUnit
-from minitrain.parallel.guards.optimizers import check_element_wise
 from minitrain.parallel.materialise import Init
+from minitrain.parallel.shard import check_element_wise, element_wise_only, is_offloaded
 from minitrain.parallel.sharded import Sharded
 from minitrain.parallel.transfer import Transfer
 from minitrain.torch_internals import version_of
@@ -66,14 +65,18 @@ class Offloaded(Sharded):
 
     def offload(self, optimizer: AnyOptimizer) -> AnyOptimizer:
         """Make an element-wise optimizer step on the files, and keep its state there. Return it."""
-        check_element_wise(optimizer, optimizer.param_groups, only_reshaped=False)
+        check_element_wise(optimizer)
         if getattr(optimizer, "minds_places", False):
             raise TypeError(f"{type(optimizer).__name__} cannot step on the files: use AdamW")
         files = self.files
 
+        def step_on_piece() -> None:
+            with element_wise_only(optimizer):
+                type(optimizer).step(optimizer)
+
         def step(optimizer: Optimizer, closure: Callable[[], Any] | None = None) -> Any:
             loss = closure() if closure else None
-            step_piece_by_piece(optimizer, partial(type(optimizer).step, optimizer), files)
+            step_piece_by_piece(optimizer, step_on_piece, files)
             return loss
 
         optimizer.step = MethodType(step, optimizer)  # type: ignore[method-assign]

@@ -6,9 +6,10 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from minitrain.marks import is_shard, master_of
+from minitrain.marks import master_of
 from minitrain.nested import tensors_in
 from minitrain.parallel.group import peers
+from minitrain.parallel.shard import is_shard
 from minitrain.torch_internals import tree_leaves
 
 

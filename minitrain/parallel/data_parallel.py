@@ -14,7 +14,6 @@ from minitrain.parallel.backward_pass import after_backward
 from minitrain.parallel.bucket import Bucket, fill_buckets
 from minitrain.parallel.checks import check_wrapping
 from minitrain.parallel.collectives import broadcast_
-from minitrain.parallel.guards.optimizers import guard_optimizers
 from minitrain.parallel.guards.replicas import Replicas
 
 BUCKET_BYTES = 4_000_000
@@ -37,7 +36,6 @@ class DataParallel(nn.Module):
         super().__init__()
         check_wrapping(module, reduction)
         self.module = module
-        guard_optimizers()
         self._replicas = Replicas(module, Reducer(reduction == "mean", bucket_bytes))
         self._replicas.adopt()  # copies rank 0's parameters
         for name, buffer in module.named_buffers():

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from minitrain.marks import start_of
 from minitrain.parallel.collectives import start_all_gather
+from minitrain.parallel.shard import start_of
 from minitrain.parallel.strides import in_memory_order
 from minitrain.parallel.unit import Unit
 

@@ -7,7 +7,6 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from minitrain.marks import is_shard
 from minitrain.parallel.checks import check_sharding, check_wrapping
 from minitrain.parallel.collectives import broadcast_
 from minitrain.parallel.full_state import Homes, cut_out, put_together
@@ -19,6 +18,7 @@ from minitrain.parallel.overlap import TUNED, Tuning
 from minitrain.parallel.owners import assign_parameters
 from minitrain.parallel.parts import SameModule, split_by_type
 from minitrain.parallel.schedule import Schedule
+from minitrain.parallel.shard import is_shard
 from minitrain.parallel.unit import ROOT, Policy
 
 

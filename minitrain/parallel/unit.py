@@ -14,9 +14,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from minitrain.marks import mark_as_shard
 from minitrain.parallel.backward_pass import in_backward
 from minitrain.parallel.collectives import ReduceScatter, add_up, broadcast_, start_all_gather
+from minitrain.parallel.shard import make_shard
 from minitrain.parallel.strides import StridedLayout
 from minitrain.parallel.transfer import Transfer
 
@@ -61,7 +61,7 @@ class Unit:
             shard.grad = None
             # Change the parameter in place, since an optimizer may already refer to it.
             shard.data = piece if as_views else piece.clone()
-            mark_as_shard(shard)
+            make_shard(shard)
         if policy.stage == 3:
             self.flat.untyped_storage().resize_(0)
 

@@ -13,9 +13,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from minitrain.buffer_backup import BufferBackup
+from minitrain.parallel.shard import sum_over_gradients
 from minitrain.pieces import multiply_, piece_by_piece
 from minitrain.precision.scaler_checks import Unscaled, check_settings, refuse_backward_into
-from minitrain.shards import sum_over_gradients
 
 
 class LossScaler:

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from minitrain.marks import _master_of, is_shard
+from minitrain.marks import _master_of
 from minitrain.marks import master_of as master_of  # offered under this module's name
+from minitrain.parallel.shard import is_shard
 from minitrain.precision.master_guard import guarded
 from minitrain.torch_internals import _BatchNorm
 

@@ -18,8 +18,8 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from minitrain.marks import start_of
 from minitrain.optim import AdamW
+from minitrain.parallel.shard import start_of
 from minitrain.pieces import pieces
 
 MOMENTS = ("exp_avg", "exp_avg_sq")

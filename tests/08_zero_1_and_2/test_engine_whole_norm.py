@@ -7,7 +7,7 @@ import torch
 from by_hand import by_rank
 from torch import nn
 
-from minitrain.shards import mark_as_shard, sum_over_gradients
+from minitrain.parallel.shard import make_shard, sum_over_gradients
 
 
 def sum_of_squares(shards, unsharded):
@@ -15,7 +15,7 @@ def sum_of_squares(shards, unsharded):
     for parameter, gradient in zip(parameters, shards + unsharded, strict=True):
         parameter.grad = None if gradient is None else torch.tensor(gradient)
     for parameter in parameters[: len(shards)]:
-        mark_as_shard(parameter)
+        make_shard(parameter)
     return sum_over_gradients(parameters, torch.square).item()
 
 

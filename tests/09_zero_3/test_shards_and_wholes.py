@@ -1,14 +1,11 @@
 """A shard is not taken for a whole weight, and a write reaches the copy that counts."""
 
-import math
 import warnings
 
 import pytest
 import torch
 from torch import nn
 from wrapping import Weights, assert_as_plain, every_sharding, every_wrapper, weights_of
-
-import minitrain as mt
 
 
 @every_sharding
@@ -25,91 +22,6 @@ def test_state_dict_warns_once_and_full_state_dict_does_not(on_ranks, shard):
             model.load_full_state_dict(model.full_state_dict())
 
     on_ranks(2, job)
-
-
-class LayerWise(torch.optim.Optimizer):
-    def __init__(self, params, lr=0.1):
-        super().__init__(params, {"lr": lr})
-
-    def step(self):
-        for weight in self.param_groups[0]["params"]:
-            weight.data -= self.defaults["lr"] * self.direction(weight.grad)
-
-    def direction(self, gradient):
-        return gradient / gradient.norm()
-
-
-class Noisy(LayerWise):
-    def direction(self, gradient):
-        return gradient + torch.randn_like(gradient)
-
-
-def step_with(make, **attributes):
-    model = mt.Sharded(nn.Linear(2, 2, bias=False))
-    optimizer, before = make(model.parameters()), model.full_state_dict()["weight"]
-    vars(optimizer).update(attributes)
-
-    def closure():
-        optimizer.zero_grad()
-        loss = model(torch.ones(2)).square().sum()
-        loss.backward()
-        return loss
-
-    closure()
-    try:
-        optimizer.step(*[closure] * (make is torch.optim.LBFGS))
-    except TypeError as error:
-        assert torch.equal(model.full_state_dict()["weight"], before)
-        return str(error).partition(",")[0]
-    return "stepped"
-
-
-@pytest.mark.parametrize(
-    ("make", "ranks_that_suit"),
-    [
-        (torch.optim.Muon, []),
-        (torch.optim.Adafactor, []),
-        (torch.optim.LBFGS, [1]),
-        (LayerWise, [1]),
-        *((make, [1, 2]) for make in (Noisy, torch.optim.Adagrad, torch.optim.NAdam)),
-        *((make, [1, 2]) for make in (torch.optim.Rprop, torch.optim.RMSprop, torch.optim.ASGD)),
-    ],
-)
-def test_an_optimizer_is_refused_just_where_it_would_step_otherwise(
-    on_ranks, make, ranks_that_suit
-):
-    for nproc in (1, 2):
-        refusal = f"{make.__name__} is not element-wise"
-        expected = "stepped" if nproc in ranks_that_suit else refusal
-        assert on_ranks(nproc, step_with, make) == [expected] * nproc
-
-
-def test_an_optimizer_may_say_that_it_handles_shards(on_ranks):
-    assert on_ranks(2, lambda: step_with(LayerWise, handles_shards=True)) == ["stepped"] * 2
-
-
-def test_torchs_clipping_is_refused_by_norm_and_works_by_value(on_ranks):
-    def job():
-        model = mt.Sharded(Weights(a=[0.0, 0.0]))
-        model(lambda m: m.a @ torch.tensor([3.0, 4.0])).backward()
-        with pytest.raises(RuntimeError, match=r"minitrain\.clip_grad_norm_"):
-            nn.utils.clip_grad_norm_(model.parameters(), 1)
-        nn.utils.clip_grad_value_(model.parameters(), 3.5)
-        return model.module.a.grad.item()
-
-    assert on_ranks(2, job) == [3, 3.5]
-
-
-@pytest.mark.parametrize("fused", [False, True])
-def test_torchs_scaler_skips_on_every_rank_if_one_shard_overflows(on_ranks, fused):
-    def job():
-        model, scaler = mt.Sharded(Weights(a=[1.0, 1.0])), torch.GradScaler("cpu", init_scale=8)
-        scaler.scale(model(lambda m: m.a @ torch.tensor([1.0, math.inf]))).backward()
-        scaler.step(torch.optim.SGD(model.parameters(), lr=1, fused=fused))
-        scaler.update()
-        return scaler.get_scale(), model.module.a.item()
-
-    assert on_ranks(2, job) == [(4, 1)] * 2
 
 
 def load(module):

@@ -56,8 +56,8 @@ def test_each_read_comes_from_the_file_into_a_new_tensor(folder):
 
 def test_a_piece_arrives_on_the_tensors_device(folder):
     tensor = stored(torch.ones(2), folder)
-    tensor.device = torch.device("meta")  # it stands in for a GPU
-    assert tensor[:].device == tensor.device, "the piece's device, and self.device"
+    tensor.read_to = torch.device("meta")  # it stands in for a GPU
+    assert tensor[:].device == tensor.read_to, "the piece's device, and self.read_to"
 
 
 def test_places_1_and_2_of_four_numbers_are_written(folder):

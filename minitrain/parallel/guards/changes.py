@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from minitrain.marks import is_shard
 from minitrain.nested import tensors_in
 from minitrain.parallel.backward_pass import in_backward
 from minitrain.parallel.data_parallel import BUCKET_BYTES, Reducer
 from minitrain.parallel.guards.guarded_unit import GuardedUnit
 from minitrain.parallel.guards.replicas import Replicas
 from minitrain.parallel.parts import compute_dtype_of
+from minitrain.parallel.shard import is_shard
 from minitrain.parallel.unit import Policy
 from minitrain.torch_internals import slots_of
 

@@ -8,11 +8,11 @@ from typing import Any
 from torch import Tensor
 
 from minitrain.parallel.backward_pass import in_backward
-from minitrain.parallel.guards.shard import make_shard
 from minitrain.parallel.guards.strays import Strays
 from minitrain.parallel.guards.unit_gradients import GradientGuards
 from minitrain.parallel.guards.unit_weights import WeightGuards
 from minitrain.parallel.overlap import Overlap, TunedUnit
+from minitrain.parallel.shard import make_shard
 
 
 class GuardedUnit(WeightGuards, GradientGuards):

@@ -11,8 +11,7 @@ from torch import nn
 from minitrain.parallel.full_state import Homes, cut_to_shards, warn_of_shards
 from minitrain.parallel.guards.changes import Changes
 from minitrain.parallel.guards.full_weight import FullWeight
-from minitrain.parallel.guards.optimizers import guard_optimizers
-from minitrain.parallel.guards.shard import refuse_shards
+from minitrain.parallel.shard import refuse_shards
 from minitrain.parallel.unit import Policy
 from minitrain.torch_internals import (
     HOOK_TABLES,
@@ -30,7 +29,6 @@ def guard_model(
     compute_dtype: torch.dtype | None,
 ) -> None:
     """Hook the model, around the schedule's hooks."""
-    guard_optimizers()
     admit_to_compiled_code(FullWeight)
     units: Any = list(dict.fromkeys(unit for unit, _ in homes.values()))
     changes = Changes(root, units, policy, compute_dtype)

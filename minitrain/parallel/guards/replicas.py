@@ -10,12 +10,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from minitrain.habits import pair_of
-from minitrain.marks import is_shard, master_of, reduced_by
+from minitrain.marks import master_of, reduced_by
 from minitrain.nested import tensors_in
 from minitrain.parallel.backward_pass import clean_up_after_backward, in_backward
 from minitrain.parallel.collectives import broadcast_
+from minitrain.parallel.group import peers
+from minitrain.parallel.shard import is_shard
 from minitrain.parallel.unit import Policy
 
 
@@ -101,10 +104,19 @@ class Replicas:
         if not self.is_ready:
             self.is_ready = True
             clean_up_after_backward(self.after_backward)
+            clean_up_after_backward(register_optimizer_step_pre_hook(self.refuse_step).remove)
             if self.policy:
                 self.reducer.accumulating = self.policy.accumulating
             self.look()
             self.watch()
+
+    def refuse_step(self, optimizer: Any, *_: Any) -> None:
+        parameters = (p for group in optimizer.param_groups for p in group["params"])
+        if peers() and any(p in self.shapes for p in parameters):
+            raise RuntimeError(
+                "a step inside backward would use this rank's gradient before it is reduced: step "
+                "after backward, or use Sharded, which calls such hooks after the reduction"
+            )
 
     def after_backward(self) -> None:
         self.is_ready = False

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from minitrain.parallel.collectives import ReduceScatter
 from minitrain.parallel.guards.delivery import have_post_accumulate_hooks
-from minitrain.parallel.guards.shard import Shard
+from minitrain.parallel.shard import Shard
 from minitrain.parallel.unit import Gradients, Unit
 from minitrain.torch_internals import current_graph_task_id, version_of
 

@@ -9,8 +9,8 @@ from torch import Tensor, UntypedStorage, nn
 from minitrain.parallel.backward_pass import clean_up_after_backward, in_backward
 from minitrain.parallel.checks import check_backward
 from minitrain.parallel.guards.full_weight import FullWeight, mark_as_full_weight
-from minitrain.parallel.guards.shard import Shard, make_shard, new_counter
 from minitrain.parallel.guards.strays import Strays
+from minitrain.parallel.shard import Shard, make_shard, new_counter
 from minitrain.parallel.transfer import Transfer
 from minitrain.parallel.unit import Places, Unit
 from minitrain.torch_internals import has_storage, slots_of, version_of
