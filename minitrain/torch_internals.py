@@ -177,13 +177,6 @@ MODULE_TABLES = (
 # The hooks that run before every module. The public way to add one gives it a new key each time.
 GLOBAL_PRE_HOOKS = nn.modules.module._global_forward_pre_hooks
 
-
-def has_forward_hooks(module: nn.Module) -> bool:
-    """Tell whether a call of the module runs any hook. There is no public way to list them."""
-    everywhere = GLOBAL_PRE_HOOKS or nn.modules.module._global_forward_hooks
-    return bool(everywhere or module._forward_pre_hooks or module._forward_hooks)
-
-
 # `torch.compiler.disable`, except that it imports the compiler at the first call and not at once.
 disable_compiler = torch._disable_dynamo
 

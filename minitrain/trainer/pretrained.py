@@ -113,10 +113,11 @@ class Pretrained:
         if run and run.quantize and isinstance(weights, MergedWeights):
             model = empty_model(self.config, run.lora, run.quantize)
             init = initialiser(model, weights.base.fill, weights.adapter.fill)
-            return load_model(model, init, device)
+            return load_model(model, init, device).eval()
         offloaded = run is not None and run.offload is not None
         too_large = device == "cpu" and FP32 * self.config.parameter_count > machine_memory() / 2
-        return load_model(empty_model(self.config), weights.fill, device, offloaded or too_large)
+        streamed = offloaded or too_large
+        return load_model(empty_model(self.config), weights.fill, device, streamed).eval()
 
 
 def checksum_of(weights: Weights, config: ModelConfig) -> str:

@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 from llamas import SMALL, llama_configs, scrambled
@@ -13,9 +14,8 @@ from torch import nn
 
 import minitrain as mt
 from minitrain.hub.architectures import architecture_of
-from minitrain.kv_cache import cache_for
 from minitrain.loss import evaluating
-from minitrain.sampling import draw, generate, likeliest
+from minitrain.sampling import KVCache, draw, generate, likeliest
 from minitrain.simple.zero3 import Zero3
 
 configs = gpt_configs(dropout=(0.0, 0.5)) | llama_configs(dropout=(0.0, 0.5))
@@ -27,15 +27,21 @@ def build(config, seed=0):
     return scrambled(architecture_of(config).build(config)).double()
 
 
-def without_cache(model):
-    model.register_forward_hook(lambda *_: None)
-    return model
+class Whole(nn.Module):
+    """It hides a model from the cache, which then reads the whole text for each token."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.model, self.config = model, model.config
+
+    def forward(self, tokens):
+        return self.model(tokens)
 
 
 @given(configs, st.integers(1, 30), seeds)
 def test_the_logits_are_the_models_also_once_the_window_slides(config, prompt_length, seed):
     model, text = build(config, seed), torch.randint(config.vocab_size, (prompt_length + 8,))
-    cache = cache_for(model)
+    cache = KVCache(model)
     with evaluating(model):
         for end in range(prompt_length, len(text)):
             window = text[:end][-config.context :]
@@ -44,7 +50,7 @@ def test_the_logits_are_the_models_also_once_the_window_slides(config, prompt_le
 
 @given(configs, st.sampled_from([0, 1.0]), seeds)
 def test_the_same_tokens_are_drawn(config, temperature, seed):
-    cached, plain = build(config, seed), without_cache(build(config, seed))
+    cached, plain = build(config, seed), Whole(build(config, seed))
     assert_same_bits(*(generate(model, PROMPT, 12, temperature, seed) for model in (cached, plain)))
     assert cached.training
 
@@ -62,38 +68,74 @@ def test_each_token_is_read_once_and_only_the_last_predicts(config):
     assert [len(x) for x, weight in products if weight.shape[1] == config.vocab_size] == [1] * 3
 
 
+def text_and_last_length(model):
+    """Write four tokens. Also return how many positions the last call of a block computed."""
+    lengths = []
+    model.blocks[0].mlp.register_forward_hook(lambda _, __, y: lengths.append(y.shape[1]))
+    return generate(model, PROMPT, 4), lengths[-1]
+
+
 def without_its_last_norm(model):
     del model.final_norm
     model.forward = lambda tokens: model.token_embedding(tokens) @ model.token_embedding.weight.T
 
 
-CHANGES = {
+def negate_the_rest(block, inputs, y):
+    return torch.cat([y[:, :2], -y[:, 2:]], dim=1)
+
+
+CACHED = {
     "hook": lambda model: model.blocks[0].register_forward_hook(lambda _, __, y: -y),
-    "pre-hook": lambda model: model.register_forward_pre_hook(lambda _, args: args[0].flip(1)),
-    "method": lambda model: setattr(model.blocks[0], "forward", lambda x, *_: x),
-    "layer": without_its_last_norm,
+    "layer": lambda model: setattr(model.blocks[1], "mlp", nn.Tanh()),
+    "flipped": lambda model: model.register_forward_pre_hook(lambda _, args: args[0].flip(1)),
+    "LoRA": lambda model: mt.add_lora(model, 2),
+    "NF4": mt.quantize_nf4,
+}
+NOT_CACHED = {
+    "from the third on": lambda model: model.blocks[0].register_forward_hook(negate_the_rest),
+    "shifted": lambda model: model.blocks[0].register_forward_hook(lambda _, __, y: y.roll(1, 1)),
+    "indexed": lambda model: model.blocks[0].register_forward_hook(lambda _, __, y: y + y[:, 1]),
+    "no attention": lambda model: setattr(model.blocks[0], "forward", lambda x, *_: x),
+    "no last norm": without_its_last_norm,
 }
 
 
-@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("change", CACHED | NOT_CACHED)
 @pytest.mark.parametrize("config", [mt.GPTConfig(width=16), SMALL])
-def test_a_changed_model_is_run_as_it_is(config, change):
-    model = build(config)
-    assert cache_for(model)
-    CHANGES[change](model)
-    assert not cache_for(model)
-    text = generate(model, PROMPT, 1, temperature=0)
-    assert text[-1] == model(PROMPT[None])[0, -1].argmax()
+def test_a_changed_model_gives_its_own_logits_and_is_cached_if_it_can_be(config, change):
+    model, text = build(config), [3, 1, 4, 1, 5, 9]
+    (CACHED | NOT_CACHED)[change](model)
+    cache = KVCache(model)
+    with evaluating(model):
+        for end in range(3, len(text)):
+            expected = model(torch.tensor([text[:end]]))[0, -1]
+            assert_same_in_float64(cache.next_logits(text[:end]), expected)
+    assert bool(cache.is_right) == (change in CACHED)
 
 
-def test_so_is_one_whose_source_was_edited_or_that_is_under_a_global_hook(monkeypatch):
-    monkeypatch.setattr(mt.model.Block, "forward", lambda self, x: x + self.mlp(self.mlp_norm(x)))
-    assert not cache_for(mt.GPT(mt.GPTConfig()))
-    with nn.modules.module.register_module_forward_hook(lambda *_: None):
-        assert not cache_for(mt.Llama(SMALL))
+def test_attention_that_is_written_out_or_sees_the_future_is_not_cached(monkeypatch):
+    def look_at_all(self, x):
+        return F.scaled_dot_product_attention(*self.qkv(x)[:, None].chunk(3, dim=-1))[:, 0]
+
+    assert text_and_last_length(build(mt.GPTConfig(width=16, fused_attention=False)))[1] == 6
+    monkeypatch.setattr(mt.model.Attention, "forward", look_at_all)
+    assert text_and_last_length(build(mt.GPTConfig(width=16)))[1] == 6
 
 
-def test_wrapped_and_sharded_models_write_the_same(on_ranks):
+def test_a_global_hook_leaves_the_cache_on_and_the_cache_leaves_no_hook():
+    model, lengths = build(SMALL), []
+
+    def note(module, inputs, output):
+        if module is model.blocks[0].mlp:
+            lengths.append(output.shape[1])
+
+    with nn.modules.module.register_module_forward_hook(note):
+        generate(model, PROMPT, 3)
+        assert model(PROMPT[None]).shape[1] == len(PROMPT)
+    assert lengths == [3, 1, 1, 1, 3]  # the prompt, its last token again, two new ones, and ours
+
+
+def test_wrapped_and_sharded_models_write_the_same_and_are_cached(on_ranks):
     def texts():
         models = [mt.DataParallel(build(SMALL)).module]
         for stage in (1, 2, 3):
@@ -101,9 +143,16 @@ def test_wrapped_and_sharded_models_write_the_same(on_ranks):
             models.append(mt.Sharded(module, module.blocks, stage).module)
         models.append(module := build(SMALL))
         Zero3(module, module.blocks)
-        return [generate(model, PROMPT, 4) for model in models]
+        return [text_and_last_length(model) for model in models]
 
-    assert_same_bits(on_ranks(2, texts), [[generate(build(SMALL), PROMPT, 4)] * 5] * 2)
+    assert_same_bits(on_ranks(2, texts), [[(generate(build(SMALL), PROMPT, 4), 1)] * 5] * 2)
+
+
+def test_so_does_an_offloaded_one(tmp_path):
+    model = build(SMALL)
+    expected = generate(model, PROMPT, 4)
+    offloaded = mt.Offloaded(model, model.blocks, tmp_path)
+    assert_same_bits(text_and_last_length(offloaded.module), (expected, 1))
 
 
 @given(

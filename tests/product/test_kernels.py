@@ -14,11 +14,11 @@ from minitrain import chunked_loss, llama
 from minitrain.cost.architectures import block_options
 from minitrain.errors import UserError
 from minitrain.hub.architectures import architecture_of
-from minitrain.kv_cache import KVCache
 from minitrain.loss import loss_share
 from minitrain.planner.job import Mix
 from minitrain.planner.peak import saved_bytes
 from minitrain.planner.question import Question
+from minitrain.sampling import KVCache
 from minitrain.trainer import fit
 from minitrain.trainer.config import DTYPES
 from minitrain.trainer.learner import Learner
@@ -80,10 +80,11 @@ def test_on_a_t4_a_prompt_is_read_by_a_fused_kernel_and_the_cache_keeps_no_copie
     expected = KVCache(model).next_logits([3, 1, 4])
     with gpus.as_on("old cuda"), monkeypatch.context() as patch:
         patch.setattr(gpus, "STOCK", lambda *_, **__: pytest.fail("attention was written out"))
-        (cache := KVCache(model)).next_logits([3, 1, 4])
-    assert {x.shape[1] for pair in cache.kept.values() for x in pair} == {LLAMA.kv_heads}
+        KVCache(model).next_logits([3, 1, 4])
     monkeypatch.setattr(torch.Tensor, "is_cuda", True)
-    assert_same_bits(KVCache(model).next_logits([3, 1, 4]), expected)
+    assert_same_bits((cache := KVCache(model)).next_logits([3, 1, 4]), expected)
+    assert cache.is_right
+    assert {x.shape[1] for pair in cache.kept for x in pair} == {LLAMA.kv_heads}
 
 
 def on(device, config, **flags):
