@@ -51,12 +51,6 @@ GPU_ATTENTIONS = {
     aten._scaled_dot_product_cudnn_attention,
 }
 
-# The methods that change the size of a living storage, which the memory meter has to follow.
-# torch 2.11 does not have the second.
-STORAGE_RESIZERS = [
-    name for name in ("resize_", "_swap_data_ptr_") if hasattr(torch.UntypedStorage, name)
-]
-
 
 def version_of(tensor: Tensor) -> int:
     """Count the in-place changes of a tensor. Nothing else shows one without keeping a copy."""

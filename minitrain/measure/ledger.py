@@ -4,22 +4,18 @@ Memory belongs to a *storage*. A tensor is only a way of looking at one, so view
 need no special care: they lead to a storage that the ledger has seen before.
 """
 
+import gc
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import product
 from typing import Any
 
 import torch
 from torch import UntypedStorage
 
 from minitrain.nested import tensors_in
-from minitrain.rank_state import on_this_rank
-from minitrain.torch_internals import STORAGE_RESIZERS, is_traceable_wrapper_subclass
-
-_STOCK = {name: getattr(UntypedStorage, name) for name in STORAGE_RESIZERS}
-_open: dict["Ledger", Callable[..., Any]] = {}  # each with what shows it a storage
+from minitrain.torch_internals import is_traceable_wrapper_subclass
 
 
 @dataclass(eq=False)
@@ -59,37 +55,43 @@ class Ledger:
             self.changes.append((allocation, size - allocation.size))
             allocation.size = size
 
+    def notice_resizes(self) -> None:
+        """Compare every living storage with its record."""
+        for allocation, reference in list(self._alive.values()):
+            if (storage := reference()) is not None and storage.nbytes() != allocation.size:
+                Ledger.see(self, storage, new=False)
+
     @contextmanager
     def open(self) -> Iterator[None]:
         """Follow storages until the end of this context."""
-        # Sharding takes memory from a storage that lives on, and no hook or mode is told of that.
-        if not _open:
-            for name, method in _STOCK.items():
-                setattr(UntypedStorage, name, _watched(method))
-        _open[self] = on_this_rank(self.see)
         try:
             yield
         finally:
-            del _open[self]
-            if not _open:  # simulated ranks close their ledgers in any order
-                for name, method in _STOCK.items():
-                    setattr(UntypedStorage, name, method)
             self._alive.clear()  # a weak reference that is gone calls nobody back
 
 
-def _watched(method: Callable[..., Any]) -> Callable[..., Any]:
-    def show(args: tuple[Any, ...]) -> None:
-        for see, storage in product(_open.values(), args):
-            if isinstance(storage, UntypedStorage):
-                see(storage, False)
+class ResizeAwareLedger(Ledger):
+    """A ledger that also follows `storage.resize_`, with which sharding frees and refills a weight.
 
-    def watched(*args: Any) -> Any:
-        show(args)
-        result = method(*args)
-        show(args)
-        return result
+    torch tells nobody of that call. So we look at every storage whenever memory is about to rise.
+    A fall can be noted a few operations late, but never so late that it changes a peak.
+    """
 
-    return watched
+    def __init__(self) -> None:
+        super().__init__()
+        # A storage that is refilled before we first see it would pass for an old tensor. So find
+        # those that are empty now. The garbage collector knows them: each refers to its class.
+        storages = [x for x in gc.get_referrers(UntypedStorage) if type(x) is UntypedStorage]
+        self._were_empty = weakref.WeakSet(x for x in storages if x.nbytes() == 0)
+
+    def see(self, storage: UntypedStorage, new: bool) -> Allocation:
+        if known := self._alive.get(id(storage)):
+            rises = storage.nbytes() > known[0].size
+        else:
+            rises = new = new or storage in self._were_empty
+        if rises:
+            self.notice_resizes()
+        return super().see(storage, new)
 
 
 def storages_in(value: Any) -> Iterator[UntypedStorage]:

@@ -1,18 +1,24 @@
 """The memory meter: how many bytes of tensors are alive after each operation, and what for."""
 
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, UntypedStorage, nn
+from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
-from minitrain.measure.kinds import KINDS, Kinds
-from minitrain.measure.ledger import Allocation, Ledger, storages_in
+from minitrain.measure.ledger import Allocation, Ledger, ResizeAwareLedger, storages_in
 from minitrain.nested import tensors_in
 from minitrain.parallel.backward_pass import after_backward, in_backward
+from minitrain.rank_state import on_this_rank
 from minitrain.torch_internals import TorchDispatchMode, current_graph_task_id
+
+# If two names fit, the earlier wins: autograd saves weights too, but they are not activations.
+KINDS = ("parameters", "optimizer state", "gradients", "activations", "temporaries")
 
 
 @dataclass(frozen=True)
@@ -81,8 +87,8 @@ def measure_memory(*owners: Any, device: str | torch.device | None = None) -> It
 class _Meter(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
-        self.ledger = Ledger()
-        self.kinds = Kinds(self.ledger)
+        self.ledger = ResizeAwareLedger()
+        self.kinds = _Kinds(self.ledger)
         self.operations = [("entry", False, 0)]  # each with the ledger's length when it finished
         self.from_forward: set[Allocation] = set()
         self.backward_is_due = False
@@ -127,6 +133,10 @@ class _Meter(TorchDispatchMode):
             return True
         return False
 
+    def see_storage(self, storage: UntypedStorage, new: bool) -> None:
+        """Take note of memory that no operation shows. The pool of spare buffers calls this."""
+        self.ledger.see(storage, new)
+
     def name_activations(self) -> None:
         """An activation is whatever forward has left alive when backward takes over."""
         for allocation in self.from_forward:
@@ -137,6 +147,7 @@ class _Meter(TorchDispatchMode):
 
     def finish(self, device: str | torch.device | None) -> list[Moment]:
         """Replay the ledger, now that every allocation has its name."""
+        self.ledger.notice_resizes()
         if self.backward_is_due:
             self.name_activations()
         self.kinds.name_gradients()
@@ -154,6 +165,58 @@ class _Meter(TorchDispatchMode):
             timeline.append(Moment(operation, backward, level.copy()))
             start = end
         return timeline
+
+
+class _Kinds:
+    """What each of a ledger's allocations is for. One that never gets a name is a temporary.
+
+    Nothing about a new tensor says what it will become: a gradient starts as the output of a matmul
+    like any other. So an allocation is named once its purpose shows, and has that name from birth.
+    """
+
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._names: dict[Allocation, str] = {}
+        self._parameters: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+
+    def of(self, allocation: Allocation) -> str:
+        return self._names.get(allocation, "temporaries")
+
+    def name(self, allocation: Allocation, kind: str) -> None:
+        self._names[allocation] = min(self.of(allocation), kind, key=KINDS.index)
+
+    def learn_from(self, owner: Any) -> None:
+        """Name what an optimizer, a module, `MasterWeights` or a parameter holds."""
+        if isinstance(owner, Optimizer):
+            self._name_all(list(owner.state.values()), "optimizer state")
+            parameters = [p for group in owner.param_groups for p in group["params"]]
+        elif isinstance(owner, Tensor):
+            parameters = [owner]
+        elif isinstance(owner, nn.Module):
+            parameters = [*owner.parameters(), *owner.buffers()]
+        elif hasattr(owner, "parameters"):
+            parameters = list(owner.parameters())
+        else:
+            raise TypeError(f"expected a model, an optimizer or a tensor, not {owner!r}")
+        self._name_all(parameters, "parameters")
+        # A meta parameter could not be made real while we had even a weak reference to it.
+        leaves = [p for p in parameters if p.is_leaf and not p.is_meta]
+        self._name_all([p.grad for p in leaves], "gradients")
+        self._parameters.update({id(p): p for p in leaves})
+
+    def name_gradients(self) -> None:
+        self._name_all([p.grad for p in self._parameters.values()], "gradients")
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        """Learn from every module that is called and every optimizer that steps."""
+        learn = on_this_rank(lambda owner, *_: self.learn_from(owner))
+        with register_module_forward_pre_hook(learn), register_optimizer_step_post_hook(learn):
+            yield
+
+    def _name_all(self, tensors: Any, kind: str) -> None:
+        for storage in storages_in(tensors):
+            self.name(self._ledger.see(storage, new=False), kind)
 
 
 def _gpu_or_cpu(changes: list[tuple[Allocation, int]]) -> torch.device:

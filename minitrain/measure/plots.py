@@ -9,8 +9,7 @@ from cycler import cycler
 from matplotlib.axes import Axes
 from matplotlib.patches import Patch
 
-from minitrain.measure.kinds import KINDS
-from minitrain.measure.memory import Memory
+from minitrain.measure.memory import KINDS, Memory
 from minitrain.measure.timeline import Span, Timeline
 
 # One colour for each kind of memory throughout the book, chosen to suit colour-blind readers too.

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from minitrain.parallel.backward_pass import after_backward, in_backward
 from minitrain.parallel.collectives import ReduceScatter
 from minitrain.parallel.forecast import Forecast
-from minitrain.parallel.pool import CAN_LEND, Pool
+from minitrain.parallel.pool import CAN_LEND, MeteredPool
 from minitrain.parallel.transfer import Transfer
 from minitrain.parallel.unit import ROOT, Gradients, Unit
 
@@ -35,7 +35,7 @@ class Overlap:
 
     def __init__(self, tuning: Tuning) -> None:
         self.tuning = tuning
-        self.pool = Pool() if tuning.reuse_buffers and CAN_LEND else None
+        self.pool = MeteredPool() if tuning.reuse_buffers and CAN_LEND else None
         self.forward, self.backward = Forecast(), Forecast()
         self.in_memory: set[str] = set()  # the units that stage 3 has gathered
         self.ahead: TunedUnit | None = None  # being prefetched, on a guess that it comes next

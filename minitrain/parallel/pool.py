@@ -8,6 +8,8 @@ view of it can never show another unit's weights.
 import torch
 from torch import Tensor, UntypedStorage
 
+from minitrain.torch_internals import dispatch_modes
+
 CAN_LEND = hasattr(UntypedStorage, "_swap_data_ptr_")  # older versions of torch cannot
 
 
@@ -40,3 +42,23 @@ class Pool:
         if rows:
             self.lend(tensor.untyped_storage(), rows * columns * dtype.itemsize)
         return tensor.resize_(rows, columns)
+
+
+class MeteredPool(Pool):
+    """A pool that shows its spares to any open memory meter, which finds only tensors by itself."""
+
+    def lend(self, borrower: UntypedStorage, size: int) -> None:
+        _show_to_meters([borrower, *self.spares], new=False)
+        super().lend(borrower, size)
+
+    def take_back(self, borrower: UntypedStorage) -> None:
+        _show_to_meters([borrower, *self.spares], new=False)
+        super().take_back(borrower)
+        _show_to_meters(self.spares, new=True)
+
+
+def _show_to_meters(storages: list[UntypedStorage], new: bool) -> None:
+    for mode in dispatch_modes():
+        if hasattr(mode, "see_storage"):
+            for storage in storages:
+                mode.see_storage(storage, new)

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from minitrain.measure.formulas import FP32, chunked_loss_bytes, decoding_bytes
-from minitrain.measure.kinds import KINDS
+from minitrain.measure.memory import KINDS
 from minitrain.parallel.data_parallel import BUCKET_BYTES
 from minitrain.pieces import PIECE
 from minitrain.planner.job import Job, Mix

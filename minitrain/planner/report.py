@@ -6,7 +6,7 @@ from dataclasses import asdict
 
 from minitrain.flags import spelled
 from minitrain.hub.architectures import name_of
-from minitrain.measure.kinds import KINDS
+from minitrain.measure.memory import KINDS
 from minitrain.planner.alternatives import alternatives
 from minitrain.planner.estimate import Estimate, cheapest, devices_that_fit
 from minitrain.planner.job import METHODS, Job

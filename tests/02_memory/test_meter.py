@@ -14,6 +14,7 @@ from support import (
     assert_same_bits,
     gpt_configs,
     gradients,
+    needs_the_pool,
     profiler_peak,
     quirks,
     random_batch,
@@ -22,6 +23,7 @@ from torch import nn
 
 import minitrain as mt
 from minitrain.loss import accumulate_gradients
+from minitrain.parallel.pool import MeteredPool
 
 DEEP = mt.GPTConfig(layers=12, width=256, heads=4, context=256)
 
@@ -71,13 +73,43 @@ def test_freeing_an_owners_old_gradients_makes_room():
 
 
 def test_a_resized_storage_is_followed():
-    stock_resize, storage = torch.UntypedStorage.resize_, torch.ones(100).untyped_storage()
-    with mt.measure_memory() as memory:
-        storage.resize_(0)
+    x = torch.ones(100)
+    with mt.measure_memory(x) as memory:
+        x.untyped_storage().resize_(0)
         torch.ones(1)
-        storage.resize_(1000)
+        x.untyped_storage().resize_(1000)
     assert [moment.total for moment in memory.timeline] == [400, 4, 1000]
-    assert torch.UntypedStorage.resize_ is stock_resize
+
+
+def test_a_storage_that_was_emptied_makes_room_for_one_that_is_refilled():
+    x, y = torch.ones(100), torch.ones(100)
+    y.untyped_storage().resize_(0)
+    with mt.measure_memory(x, y) as memory:
+        x.untyped_storage().resize_(0)
+        y.untyped_storage().resize_(400)
+        y.zero_()
+    assert (memory.peak, memory.at_peak.total) == (0, 400)
+
+
+def test_a_storage_that_is_refilled_before_any_operation_shows_it_is_new():
+    x = torch.ones(100)
+    x.untyped_storage().resize_(0)
+    with mt.measure_memory() as memory:
+        x.untyped_storage().resize_(400)
+        x.zero_()
+        x.untyped_storage().resize_(0)
+    assert [moment.total for moment in memory.timeline] == [0, 400, 0]
+
+
+@needs_the_pool
+def test_the_spares_of_a_pool_count_while_no_tensor_has_them():
+    pool, x = MeteredPool(), torch.ones(100)
+    pool.take_back(x.untyped_storage())
+    with mt.measure_memory() as memory:
+        pool.lend(x.untyped_storage(), 400)
+        x.zero_()
+        pool.take_back(x.untyped_storage())
+    assert [moment.total for moment in memory.timeline] == [400, 400, 400]
 
 
 @given(quirks, st.sampled_from([mt.AdamW, torch.optim.AdamW]), st.integers(0, 1))

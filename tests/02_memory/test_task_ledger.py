@@ -65,8 +65,9 @@ def test_a_resized_storage_keeps_its_allocation():
     ledger, storage = Ledger(), torch.UntypedStorage(4)
     with ledger.open():
         allocation = ledger.see(storage, new=True)
-        storage.resize_(0)
-        storage.resize_(10)
+        for size in (0, 10):
+            storage.resize_(size)
+            ledger.notice_resizes()
         del storage
     expected = [(allocation, change) for change in (4, -4, 10, -10)]
     assert ledger.changes == expected, "`changes`, as 4 bytes become 0, become 10 and are freed"
