@@ -3,21 +3,54 @@
 They are kept here so that mixed precision and sharding can ask without importing each other.
 """
 
+import weakref
+from contextlib import ExitStack
 from typing import Any
 
 from torch import Tensor
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
-# Masters are noted here, not on the model, which can therefore still be copied and pickled.
-_master_of = WeakIdKeyDictionary()
+# The `MasterLink`s of precision/master_weights.py, by the id of the weight and of its master. They
+# are noted here, not on the model, which can therefore still be copied and pickled.
+_links: dict[int, Any] = {}
+_step_hook = ExitStack()  # holds our hook on all optimizers, for as long as there is a link
 # For each parameter that is whole on every rank, a weak reference to what reduces its gradient:
 # the latest wrapper to be made or called. A model whose wrapper is gone is plain again.
 reduced_by: Any = WeakIdKeyDictionary()
 
 
+def link_of(parameter: Tensor) -> Any:
+    """Return the `MasterLink` of a half weight or of its master. Other parameters have None."""
+    return _links.get(id(parameter))
+
+
 def master_of(weight: Tensor) -> Tensor:
-    """Return the tensor that collects the gradients of `weight`: its master, or else itself."""
-    return _master_of.get(weight, weight)
+    """Return the tensor that the optimizer steps for `weight`: its master, or else itself."""
+    return link.master if (link := link_of(weight)) else weight
+
+
+def register_link(link: Any, weight: Tensor, master: Tensor) -> None:
+    """Note a link until its weight is freed, and tell it of each optimizer's step on either."""
+    keys = id(weight), id(master)
+    _links.update(dict.fromkeys(keys, link))
+    weakref.finalize(weight, _forget_link, keys)
+    if len(_links) == len(keys):  # it is the only one
+        _step_hook.enter_context(register_optimizer_step_pre_hook(_tell_links_of_step))
+
+
+def _forget_link(keys: tuple[int, int]) -> None:
+    for key in keys:
+        del _links[key]
+    if not _links:
+        _step_hook.close()
+
+
+def _tell_links_of_step(optimizer: Optimizer, *_: Any) -> None:
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            if link := link_of(parameter):
+                link.before_step(parameter)
 
 
 def is_replica(parameter: Tensor) -> bool:

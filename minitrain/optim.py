@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
-from minitrain.habits import gradient_holders
 from minitrain.parallel.shard import sum_over_gradients
 from minitrain.pieces import batches, multiply_, piece_by_piece
 from minitrain.rounding import same_rounding_everywhere
@@ -93,7 +92,7 @@ def clip_grad_norm_(params: Tensor | Iterable[Tensor], max_norm: float) -> Tenso
     """
     if not max_norm >= 0:
         raise ValueError(f"max_norm must be 0 or more, not {max_norm}")
-    parameters = gradient_holders([params] if isinstance(params, Tensor) else params)
+    parameters = [params] if isinstance(params, Tensor) else list(params)
     norm = sum_over_gradients(parameters, _sum_of_squares).sqrt()
     factor = (max_norm / (norm + 1e-6)).clamp(max=1.0).float()
     multiply_([p.grad for p in parameters if p.grad is not None], factor)

@@ -52,6 +52,14 @@ GPU_ATTENTIONS = {
 }
 
 
+def compiler_is_at_work() -> bool:
+    """Tell whether `torch.compile` is compiling, and not merely running what it has compiled.
+
+    The public `torch.compiler.is_compiling` may be false in code that the compiler itself calls.
+    """
+    return torch._guards.CompileContext.try_get() is not None
+
+
 def version_of(tensor: Tensor) -> int:
     """Count the in-place changes of a tensor. Nothing else shows one without keeping a copy."""
     return tensor._version
@@ -116,15 +124,6 @@ def admit_to_compiled_code(subclass: type[Tensor]) -> None:
     runtime: Any = importlib.import_module("torch._functorch._aot_autograd.runtime_wrappers")
     if subclass not in (known := getattr(runtime, "HANDLED_TYPES", ())):
         runtime.HANDLED_TYPES = (*known, subclass)
-
-
-def stock_clipping_cells() -> list[Any]:
-    """Return the cells in which torch's clipping functions, all decorated, keep their bodies.
-
-    Replacing the functions themselves would miss whoever has imported them already.
-    """
-    names = ("clip_grad_norm_", "clip_grad_value_", "clip_grads_with_norm_")
-    return [getattr(nn.utils, name).__closure__[0] for name in names]
 
 
 def gradient_hooks(parameter: Tensor) -> dict[int, Any]:

@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from minitrain.marks import is_replica
-from minitrain.precision.scaler_checks import refusing_scaled_losses
+from minitrain.precision.loss_scaler import refusing_scaled_losses
 
 
 def step_in_backward(loss: Tensor, optimizer: Optimizer) -> None:

@@ -1,11 +1,9 @@
-"""A gradient that two optimizers share is unscaled once, and a skipped step spoils no buffer."""
+"""A gradient that two optimizers share is unscaled once, and a spoiled buffer is an error."""
 
-import copy
-import weakref
+import math
 
 import pytest
 import torch
-from support import assert_same_bits
 from torch import nn
 
 import minitrain as mt
@@ -84,10 +82,20 @@ def buffers_after(sizes, make, scaler=None):
     return dict(model.named_buffers())
 
 
-@pytest.mark.parametrize("sizes", [[6e4, 1, 2], [1, 6e4, 6e4, 2]])
-@pytest.mark.parametrize("make", [lambda: nn.BatchNorm1d(2), Averaging])
-def test_an_overflow_in_forward_leaves_the_buffers_as_if_the_batch_had_not_come(make, sizes):
-    assert_same_bits(buffers_after(sizes, make), buffers_after([1, 2], make))
+@pytest.mark.parametrize("sizes", [[6e4], [1, 6e4]])
+@pytest.mark.parametrize(
+    "make", [lambda: nn.BatchNorm1d(2), lambda: nn.BatchNorm1d(2, affine=False), Averaging]
+)
+def test_an_overflow_in_forward_that_spoils_a_buffer_is_an_error(make, sizes):
+    with pytest.raises(FloatingPointError, match="mean is no longer finite"):
+        buffers_after(sizes, make)
+
+
+def test_an_overflow_in_forward_that_spoils_nothing_is_skipped():
+    masked, scaler = nn.Identity(), mt.LossScaler(init_scale=16)
+    masked.register_buffer("mask", torch.tensor([0, -math.inf]))
+    buffers_after([6e4], lambda: masked, scaler)
+    assert scaler.get_scale() == 8
 
 
 def test_an_overflow_in_backward_alone_counts_the_batch_as_pytorch_does():
@@ -96,9 +104,8 @@ def test_an_overflow_in_backward_alone_counts_the_batch_as_pytorch_does():
     assert scaler.get_scale() == 2.0**59
 
 
-def test_a_copy_of_a_scaler_guards_buffers_and_the_original_is_freed(no_collector):
-    original = mt.LossScaler()
-    scaler, backup = copy.deepcopy(original), weakref.ref(original._buffers)
-    del original
-    assert backup() is None
-    assert buffers_after([6e4], Averaging, scaler)["1.mean"] == 0
+def test_another_models_batch_norm_is_neither_rewritten_nor_blamed():
+    scaler, other = mt.LossScaler(init_scale=16), nn.BatchNorm1d(1)
+    other(torch.tensor([[math.inf], [1.0]]))
+    buffers_after([6e4], nn.Identity, scaler)
+    assert other.running_var.isnan() and other.num_batches_tracked == 1

@@ -7,8 +7,6 @@ from support import Awkward, assert_same_bits, half_dtypes, ones_layer, quirks
 from torch import nn
 
 import minitrain as mt
-from minitrain.precision import master_weights
-from minitrain.precision.master_weights import master_of
 
 
 @given(quirks, half_dtypes)
@@ -26,8 +24,6 @@ def test_the_model_is_rounded_and_the_masters_are_not(quirks, dtype):
     assert ids == list(map(id, before)), "the ids of the model's parameters, and their ids before"
     kinds = {(p.is_leaf, p.requires_grad) for p in masters.parameters()}
     assert kinds == {(True, True)}, "the masters' (is_leaf, requires_grad)"
-    names = set(masters._weights)
-    assert names == set(dict(stock.named_parameters())), "the names in self._weights"
 
 
 def test_two_models_have_masters_of_their_own():
@@ -39,21 +35,6 @@ def test_two_models_have_masters_of_their_own():
 
 def test_it_is_built_from_scratch():
     assert_from_scratch(lambda: mt.MasterWeights(ones_layer(), torch.float16))
-
-
-def test_master_of_leads_from_a_weight_to_its_master():
-    model = ones_layer()
-    [master] = mt.MasterWeights(model, torch.float16).parameters()
-    assert master_of(model.weight) is master, "what _master_of has under a weight, and its master"
-
-
-def test_move_gradient_is_called_once_backward_has_written_a_gradient(monkeypatch):
-    model, seen = ones_layer(), []
-    monkeypatch.setattr(master_weights, "_move_gradient", lambda w: seen.append(w.grad.item()))
-    mt.MasterWeights(model, torch.float16)
-    for _ in range(2):
-        (3 * model.weight).sum().backward()
-    assert seen == [3, 6], "weight.grad at each call of _move_gradient, which here leaves it there"
 
 
 def test_fp32_weights_loaded_into_the_model_reach_the_masters_unrounded():

@@ -8,7 +8,6 @@ from support import Awkward, assert_same_bits, half_dtypes, ones_layer, quirks, 
 from torch import nn
 
 import minitrain as mt
-from minitrain.precision.master_weights import _move_gradient
 
 
 def test_backward_leaves_the_gradient_on_the_master():
@@ -20,23 +19,24 @@ def test_backward_leaves_the_gradient_on_the_master():
 
 
 @given(quirks, half_dtypes)
-def test_the_model_is_half_and_keeps_no_gradients(quirks, dtype):
+def test_a_weight_and_its_master_have_one_gradient_in_fp32(quirks, dtype):
     model = Awkward(quirks)
     masters = mt.MasterWeights(model, dtype)
     model(model.batch()).backward()
-    weights = {(p.dtype, p.grad) for p in model.parameters()}
-    assert weights == {(dtype, None)}, "the weights' (dtype, grad) after backward"
-    types = {p.grad.dtype for p in masters.parameters() if p.grad is not None}
-    assert types == {torch.float32}, "the types of the masters' gradients"
+    for name, master in masters.named_parameters():
+        assert model.get_parameter(name).grad is master.grad
+    assert {p.grad.dtype for p in masters.parameters() if p.grad is not None} == {torch.float32}
 
 
 def test_half_gradients_do_not_pile_up_during_backward():
-    model, held = nn.Sequential(*(ones_layer() for _ in range(5))), []
-    mt.MasterWeights(model, torch.float16)
+    model, arrived = nn.Sequential(*(ones_layer() for _ in range(5))), []
+    masters = list(mt.MasterWeights(model, torch.float16).parameters())
     for layer in model:
-        layer.weight.register_hook(lambda _: held.extend(p.grad for p in model.parameters()))
+        layer.weight.register_hook(
+            lambda _: arrived.append(sum(m.grad is not None for m in masters))
+        )
     model(torch.ones(1).half()).backward()
-    assert held == [None] * 25, "the five weights' gradients, as backward reaches each layer"
+    assert arrived == [0, 1, 2, 3, 4], "the masters with a gradient, as backward reaches each layer"
 
 
 @given(st.lists(small_numbers, min_size=1, max_size=4), half_dtypes)
@@ -74,9 +74,12 @@ def test_each_step_starts_a_new_sum(set_to_none):
 
 @pytest.mark.parametrize("earlier", [None, torch.ones(1, 1)], ids=["first", "later"])
 def test_a_weight_without_a_gradient_leaves_its_master_alone(earlier):
-    model, other = ones_layer(), torch.ones((), requires_grad=True)
+    class GivesNone(torch.autograd.Function):
+        forward = staticmethod(lambda _, weight: weight.sum())
+        backward = staticmethod(lambda _, gradient: None)
+
+    model = ones_layer()
     [master] = mt.MasterWeights(model, torch.float16).parameters()
     master.grad = None if earlier is None else earlier.clone()
-    other.register_hook(lambda _: _move_gradient(model.weight))  # it is called during backward
-    other.backward()
+    GivesNone.apply(model.weight).backward()
     assert_same_bits(master.grad, earlier, what="the master's gradient, and what it was before")

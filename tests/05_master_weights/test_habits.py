@@ -66,6 +66,7 @@ HABITS = {
     "zero_grad of a parent": lambda run: nn.Sequential(run.model).zero_grad(),
     "grad = None": lambda run: setattr(run.weight, "grad", None),
     "grad by hand": lambda run: setattr(run.weight, "grad", torch.ones_like(run.weight)),
+    "scale .grad": lambda run: run.weight.grad is None or run.weight.grad.mul_(0.5),
     "cast": lambda run: run.model.float(),
 }
 
@@ -76,12 +77,11 @@ def test_a_habit_has_its_plain_result(habit, when):
     assert after(HABITS[habit], when, half=True) == after(HABITS[habit], when, half=False)
 
 
-@pytest.mark.parametrize("both", [False, True])
 @pytest.mark.parametrize("clip", [mt.clip_grad_norm_, clip_grad_norm_, clip_grad_value_])
-def test_clipping_the_models_parameters_clips_the_masters(clip, both):
+def test_clipping_the_models_parameters_clips_the_masters(clip):
     run = Run()
     run.backward()
-    norm = clip([*run.model.parameters(), *[run.trained] * both], 1.0)
+    norm = clip(run.model.parameters(), 1.0)
     assert norm == (None if clip is clip_grad_value_ else 8)
     assert run.trained.grad.item() == pytest.approx(1)  # clipping adds 1e-6 to the norm
 
@@ -199,14 +199,53 @@ def test_a_frozen_half_layer_beside_a_trained_fp32_one():
     assert [weight.item() for weight in model.parameters()] == [0.5, 1]
 
 
-def test_an_added_layer_may_have_its_own_optimizer():
-    run = Run()
-    added = run.model.append(ones_layer())[1].weight
-    optimizer = torch.optim.SGD([added], lr=0.5)
-    added.sum().backward()
+def test_an_added_layer_may_have_masters_of_its_own():
+    run, added = Run(), Run()
+    run.model.append(added.model)
+    added.backward()
     run.step()
-    optimizer.step()
-    assert added.item() == 0.5
+    added.step()
+    assert added.weight.item() == 0.5
+
+
+def test_casting_the_model_between_micro_batches_leaves_their_sum_in_fp32():
+    run = Run()
+    (2048 * run.weight).sum().backward()
+    run.model.half()
+    run.weight.sum().backward()
+    assert run.trained.grad.item() == 2049
+
+
+def test_another_librarys_kind_of_parameter_keeps_its_kind():
+    class Theirs(nn.Parameter):
+        pass
+
+    model = nn.Sequential(ones_layer())
+    model[0].weight = Theirs(torch.ones(1, 1))
+    run = Run(model=model)
+    run.weight.data.fill_(2)
+    run.backward()
+    assert isinstance(run.weight, Theirs) and run.weight.grad.item() == 16
+    run.step()
+    assert run.weight.item() == 1
+
+
+def test_a_write_to_the_masters_after_a_load_is_kept():
+    run = Run()
+    run.backward()
+    run.step()
+    run.model.load_state_dict({"0.weight": torch.full((1, 1), 3.0)})
+    run.trained.data.mul_(2)
+    run.masters.copy_to_model()
+    assert run.weight.item() == 6
+
+
+def test_a_model_can_be_compiled_while_it_has_gradients():
+    run = Run()
+    compiled = torch.compile(run.model, backend="eager", fullgraph=True)
+    for model in (run.model, compiled, compiled):
+        model(torch.ones(1).half()).backward()
+    assert run.weight.grad.item() == 3
 
 
 def test_a_backward_through_weights_that_were_not_copied_gets_a_warning():

@@ -12,8 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from minitrain.habits import pair_of
-from minitrain.marks import master_of, reduced_by
+from minitrain.marks import link_of, reduced_by
 from minitrain.nested import tensors_in
 from minitrain.parallel.backward_pass import clean_up_after_backward, in_backward
 from minitrain.parallel.collectives import broadcast_
@@ -64,11 +63,12 @@ class Replicas:
         self.look()
         for name, parameter in self.named.items():
             if self.shapes.get(parameter) != parameter.shape:
-                broadcast_(parameter, f"copying rank 0's {name}")
-                if master_of(parameter) is not parameter:
-                    broadcast_(master_of(parameter), f"copying rank 0's master of {name}")
-                if pair := pair_of(parameter):
-                    pair.note_agreement()
+                if link := link_of(parameter):  # it has a master, which must start equal too
+                    link.pass_on_writes()
+                    broadcast_(link.master, f"copying rank 0's master of {name}")
+                    link.copy_to_weight()
+                else:
+                    broadcast_(parameter, f"copying rank 0's {name}")
         self.shapes = {parameter: parameter.shape for parameter in self.named.values()}
         self.claim()
 
