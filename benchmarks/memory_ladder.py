@@ -16,14 +16,14 @@ import torch
 from methods_step import RANK, stock_loss, stock_trainer
 from whole_run import run, write_texts
 
+from minitrain.cli.pictures import save_ladder
 from minitrain.trainer import ladder
 from minitrain.trainer.ladder_command import row
 from minitrain.trainer.loop import QUICK_EVALUATION
-from minitrain.trainer.pictures import save_ladder
+from minitrain.trainer.machine import peak_memory
 from minitrain.trainer.pretrained import Pretrained
 from minitrain.trainer.run_folder import RunFolder
-from minitrain.trainer.setup import with_data
-from minitrain.trainer.speed import peak_memory
+from minitrain.trainer.start import with_data
 
 FLAGS = f"--init-from HuggingFaceTB/SmolLM2-360M --steps 5 --lr 5e-5 --lora {RANK}"
 

@@ -16,7 +16,7 @@ from minitrain.trainer import ladder_command
 from minitrain.trainer.fit import explaining_memory
 from minitrain.trainer.ladder_command import ONLY_FOR_LADDER, run_ladder
 from minitrain.trainer.run_folder import RunFolder
-from minitrain.trainer.setup import with_data
+from minitrain.trainer.start import with_data
 
 
 def add_command(commands: Any) -> None:
@@ -68,7 +68,7 @@ def compare(ladder: bool = False, **flags: Any) -> None:
     with emptied_on_failure(folder), explaining_memory(sides["plain"]):
         say("\n".join([f"Training {len(sides)} ways: {title}", *corpus.notes]))
         outcomes = comparison.run_sides(sides, corpus)
-    from minitrain.trainer.pictures import save_comparison
+    from minitrain.cli.pictures import save_comparison
 
     figures = {name: asdict(outcome) for name, outcome in outcomes.items()}
     write_text(folder / "compare.json", json.dumps(figures, indent=2) + "\n")
@@ -78,7 +78,7 @@ def compare(ladder: bool = False, **flags: Any) -> None:
 
 def compare_rungs(**flags: Any) -> None:
     folder = run_ladder(**flags)
-    from minitrain.trainer.pictures import save_ladder
+    from minitrain.cli.pictures import save_ladder
 
     save_ladder(read_json(folder / "ladder.json"), folder / "ladder.png")
     say(f"ladder.json and ladder.png are in {folder}")

@@ -20,8 +20,7 @@ from minitrain.trainer.config import STOCHASTIC, TrainConfig, resolve
 from minitrain.trainer.fit import check_fit, explaining_memory
 from minitrain.trainer.learner import Learner
 from minitrain.trainer.loop import QUICK_EVALUATION
-from minitrain.trainer.machine import TIMEOUT
-from minitrain.trainer.speed import peak_memory
+from minitrain.trainer.machine import TIMEOUT, peak_memory
 
 T = TypeVar("T")
 
@@ -110,7 +109,7 @@ def _train(config: TrainConfig, corpus: Corpus, init: Init | None, path: Path) -
     tune_allocator(config)
     learner = Learner(config, init)
     speed, peak = tokens_per_second(learner.step, config, corpus), peak_memory(config.device)
-    write_model(path, trained_parameters(config.model, config.lora), learner.placement.unsharded())
+    write_model(path, trained_parameters(config.model, config.lora), learner.unsharded())
     return peak, speed
 
 

@@ -22,7 +22,7 @@ from minitrain.trainer.ladder import PLAIN, TRUNK, Outcome, climb, make_rungs, p
 from minitrain.trainer.machine import bf16_notes
 from minitrain.trainer.pretrained import Pretrained
 from minitrain.trainer.run_folder import RunFolder
-from minitrain.trainer.setup import fitted_to, with_data
+from minitrain.trainer.start import with_data, with_model
 
 # Large enough for its state and its activations to show beside Python's own 0.3 GB.
 DEFAULTS = TrainConfig(
@@ -58,7 +58,7 @@ def run_ladder(seeds: int = SEEDS, **flags: Any) -> Path:
     if request.init_from is not None:
         source = Pretrained(request.init_from)
         request = replace(request, batch_size=flags.get("batch_size", 1))
-        request = replace(fitted_to(source, replace(request, lora=None), flags), lora=request.lora)
+        request = replace(with_model(replace(request, lora=None), source, flags), lora=request.lora)
         chat = source.chat_format()
     request = replace(request, offload=flags.get("offload", "."))
 

@@ -1,32 +1,44 @@
-"""A model and its optimizer, with the techniques that the settings ask for switched on."""
+"""One training step, with the techniques that the settings ask for switched on.
 
-from collections.abc import Callable
+A `Learner` is one rank's model and optimizer. Its `step` is chapter 1's step with the rest of the
+book added: micro-batches, loss scaling, clipping, master weights and sharding.
+"""
+
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from itertools import groupby
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from minitrain.chunked_loss import chunked_loss_share, end_in_the_loss
 from minitrain.data import IGNORE, Batch
 from minitrain.hub.architectures import Model
 from minitrain.hub.loading import empty_model, initialiser
 from minitrain.loss import evaluating, loss_share
+from minitrain.offload.offloaded import put_on_disk
 from minitrain.offload.step_in_backward import step_in_backward
 from minitrain.offload.wrapper import Offloaded
 from minitrain.optim import AdamW, clip_grad_norm_, decay_groups, learning_rate
 from minitrain.parallel.collectives import from_every_rank
+from minitrain.parallel.data_parallel import DataParallel
 from minitrain.parallel.group import rank_and_count
-from minitrain.parallel.materialise import Init
+from minitrain.parallel.materialise import Init, materialise
+from minitrain.parallel.sharded import Sharded
 from minitrain.precision.loss_scaler import LossScaler
+from minitrain.precision.master_weights import MasterWeights
 from minitrain.precision.native import fastest_half_arithmetic
-from minitrain.precision.stochastic import StochasticAdamW
+from minitrain.precision.stochastic import MOMENTS, StochasticAdamW
 from minitrain.quantized.adamw8bit import AdamW8bit
 from minitrain.trainer.allocator import trim_between
+from minitrain.trainer.checkpoint import Checkpoint
 from minitrain.trainer.config import TrainConfig
-from minitrain.trainer.placement import Replicas, Shards, ShardsOnDisk
 from minitrain.trainer.recomputation import apply_plan
+
+SCALES = [f"{kind}_scale" for kind in MOMENTS]  # of the moments that are kept in 8 bits
 
 
 class Learner:
@@ -35,12 +47,11 @@ class Learner:
     def __init__(
         self, config: TrainConfig, init: Init | None = None, adapter: Init | None = None
     ) -> None:
-        """`init` gives the weights their values, and `adapter` LoRA's. Or else they are new."""
+        """`init` fills in the weights, and `adapter` LoRA's. Without them, they are random."""
         self.config = config
         self.device = torch.device(config.device)
         if self.device.index is not None:  # or whatever asks for the current GPU would get GPU 0
             torch.cuda.set_device(self.device)
-        self.micro_batch = config.micro_batch
         self.rank, self.world_size = rank_and_count()
         self.half = None if config.precision == "fp32" else config.dtype
 
@@ -51,17 +62,10 @@ class Learner:
         if config.loss_chunk:
             end_in_the_loss(module, config.loss_chunk)
         self.loss_share = chunked_loss_share if config.loss_chunk else loss_share
-        init = initialiser(module, init, adapter)
-        half_with_masters = None if config.is_stochastic else self.half
-        parts = module, list(module.blocks), half_with_masters, init, self.device
-        self.placement: Replicas | Shards | ShardsOnDisk
-        if config.offload:
-            self.placement = ShardsOnDisk(*parts, config.offload)
-        else:
-            self.placement = Shards(*parts, config.zero) if config.zero else Replicas(*parts)
+        self.model, self.masters = self._place(module, initialiser(module, init, adapter))
 
-        self.model, self.masters = self.placement.model, self.placement.masters
-        self.named = self.placement.named  # what the optimizer steps
+        named = (self.masters or module).named_parameters()
+        self.named = {name: p for name, p in named if p.requires_grad}  # what the optimizer steps
         self.parameters = list(self.named.values())
         self.optimizer = _optimizer_for(self.parameters, config)
         if isinstance(self.model, Offloaded):
@@ -69,12 +73,33 @@ class Learner:
         scale = _first_scale(config.batch_size * config.length, trained=bool(config.init_from))
         self.scaler = LossScaler(scale) if config.precision == "fp16" else None
 
+    def _place(self, module: Model, init: Init) -> tuple[nn.Module, MasterWeights | None]:
+        """Give the empty module its memory: all of it, a shard of it, or files on the disk.
+
+        Without ZeRO, the fp32 masters are copies beside the model. With it, a rank's shards are
+        the masters, and are rounded whenever they are gathered.
+        """
+        config, blocks, device = self.config, list(module.blocks), self.device
+        half = None if config.is_stochastic else self.half  # stochastic rounding needs no masters
+        if config.offload:
+            return Offloaded(module, blocks, config.offload, half, "sum", init, device), None
+        if config.zero:
+            return Sharded(module, blocks, config.zero, half, "sum", init=init, device=device), None
+
+        # `Sharded` fills in the weights outside the blocks first. The same order gives the same
+        # random numbers.
+        in_blocks = set(module.blocks.parameters())
+        named = sorted(module.named_parameters(), key=lambda item: item[1] in in_blocks)
+        materialise(dict([*named, *module.named_buffers()]), init, device)
+        masters = MasterWeights(module, half) if half else None
+        return DataParallel(module, "sum") if self.world_size > 1 else module, masters
+
     def step(self, batch: Batch, step: int) -> dict[str, Any]:
         """Learn from one batch, and return the figures for the log."""
-        shares, tokens = [], batch.tokens
+        shares, tokens = [], batch.tokens  # a share is one micro-batch's part of the mean loss
         micro_batches = self._own_micro_batches(batch)
         for index, micro_batch in micro_batches:
-            # Dropout then depends on the micro-batch, and not on the rank that happens to get it.
+            # Seed dropout by the micro-batch, so that it does not matter which rank gets it.
             entropy = np.random.SeedSequence([self.config.seed, step], spawn_key=[index])
             torch.manual_seed(int(entropy.generate_state(1)[0]))
             with self._arithmetic(), self._syncing(index == micro_batches[-1][0]):
@@ -124,7 +149,7 @@ class Learner:
 
     def _own_micro_batches(self, batch: Batch) -> list[tuple[int, Batch]]:
         """Deal micro-batch i to rank i mod world_size."""
-        micro_batches = batch.to(self.device).split(self.micro_batch)
+        micro_batches = batch.to(self.device).split(self.config.micro_batch)
         # Ranks gather weights together, so one that would be left out computes on padding.
         inputs, targets = micro_batches[-1]
         padding = Batch(inputs, torch.full_like(targets, IGNORE))
@@ -139,16 +164,77 @@ class Learner:
         return sum(table.flatten().tolist())
 
     def _syncing(self, last: bool) -> AbstractContextManager[Any]:
-        return nullcontext() if last else self.placement.no_sync()
+        """Let gradients add up on this rank until its last micro-batch."""
+        if not last and isinstance(self.model, DataParallel | Sharded):
+            return self.model.no_sync()
+        return nullcontext()
 
     def _arithmetic(self) -> AbstractContextManager[Any]:
+        """Most CPUs multiply half types very slowly, and need another way to do it."""
         if self.half and self.device.type == "cpu":
             return fastest_half_arithmetic(self.half)
         return nullcontext()
 
+    # Saving and restoring. What is saved is whole tensors, so any number of ranks can read it.
+
+    def unsharded(
+        self, pick: Callable[[Tensor], Tensor] = Tensor.detach
+    ) -> Iterator[dict[str, Tensor]]:
+        """Yield the trained weights by name, whole and on the CPU, a block at a time.
+
+        `pick(weight)` chooses something else of its shape, such as a moment. Every rank must call.
+        """
+        if isinstance(self.model, Sharded):
+            yield from self.model.whole_units(pick, frozen=False)
+            return
+        for _, block in groupby(self.named.items(), lambda item: item[0].split(".")[:2]):
+            yield {name: pick(parameter).cpu() for name, parameter in block}
+
+    def state_tensors(self) -> Iterator[dict[str, Tensor]]:
+        """Yield a checkpoint's tensors in groups: the weights, and then Adam's moments."""
+        state = self.optimizer.state
+
+        def pick(kind: str, parameter: Tensor) -> Tensor:
+            return parameter.detach() if kind == "weight" else state[parameter][kind]
+
+        for kind in ("weight", *MOMENTS) if state else ("weight",):
+            for group in self.unsharded(partial(pick, kind)):
+                yield {f"{kind}/{name}": group.pop(name) for name in list(group)}
+        in_8_bits = {n: state[p] for n, p in self.named.items() if SCALES[0] in state.get(p, ())}
+        if in_8_bits:  # such moments are never sharded
+            yield {f"{k}/{name}": its[k].cpu() for name, its in in_8_bits.items() for k in SCALES}
+
+    def state_numbers(self) -> dict[str, Any]:
+        """Return the rest of a checkpoint. Adam's count leaves out the steps that were skipped."""
+        updates = max((state["step"] for state in self.optimizer.state.values()), default=0)
+        return {"updates": updates, "scaler": self.scaler.state_dict() if self.scaler else None}
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        """Give the optimizer and the scaler their state. The weights came through `init`."""
+        if self.scaler and checkpoint.state["scaler"]:
+            self.scaler.load_state_dict(checkpoint.state["scaler"])
+        if not checkpoint.state["updates"]:
+            return
+        for name, parameter in self.named.items():
+            state = self.optimizer.state[parameter] = {"step": checkpoint.state["updates"]}
+            in_8_bits = f"{SCALES[0]}/{name}" in checkpoint.tensors.shapes
+            for kind in (*MOMENTS, *SCALES) if in_8_bits else MOMENTS:
+                whole = checkpoint.tensors.read(f"{kind}/{name}")
+                if not in_8_bits:
+                    whole = whole.to(parameter.dtype)  # the run may go on in another precision
+                state[kind] = self._own_part(whole, parameter, kind)
+                del whole  # before the next is read
+
+    def _own_part(self, whole: Tensor, parameter: Tensor, kind: str) -> Any:
+        """Return this rank's part of a moment, in the place where the optimizer keeps it."""
+        part = self.model.shard_of(parameter, whole) if isinstance(self.model, Sharded) else whole
+        if isinstance(self.model, Offloaded):
+            return put_on_disk(part.to(parameter.device), self.model.files[kind])
+        return part.to(parameter.device, copy=True)
+
 
 def _empty_module(config: TrainConfig) -> Model:
-    """A weight that gets no master is read straight into the type that it computes in."""
+    """Return the model without memory. A weight that gets no master has its half type already."""
     module = empty_model(config.model, config.lora, config.quantize)
     for parameter in module.parameters():
         if parameter.is_floating_point():
@@ -168,6 +254,9 @@ def _optimizer_for(parameters: list[Tensor], config: TrainConfig) -> AdamW:
 
 
 def _first_scale(tokens: int, trained: bool) -> float:
-    """A trained model overflows at the usual scale, and each halving would cost it a step."""
-    # With a scale of `tokens`, the number in a batch, each token's loss counts once.
+    """Return the first loss scale, for batches of this many tokens.
+
+    A trained model overflows at the usual 2^16, and each halving would cost it a step. So it starts
+    near `tokens`, where each token's loss counts once.
+    """
     return 2.0 ** (min(16, tokens.bit_length() - 1) if trained else 16)

@@ -1,51 +1,207 @@
-"""The training loop. Every rank runs it, and rank 0 keeps the records."""
+"""The training loop: start the ranks, and on each take the steps, validate and save.
+
+Every rank runs the same loop. Only rank 0 is given a `RunWriter`, so only it writes and prints.
+"""
 
 import math
+import os
+import signal
+import threading
 import time
 from collections import deque
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import asdict
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 
+from minitrain.errors import RankError, UserError
+from minitrain.files import ScratchFile
 from minitrain.inputs.dataset import Corpus
 from minitrain.parallel.collectives import from_every_rank
-from minitrain.parallel.group import rank_and_count
+from minitrain.parallel.group import join_group, rank_and_count
 from minitrain.parallel.materialise import Init
-from minitrain.terminal import say
+from minitrain.ranks.launch import launch
+from minitrain.terminal import CLOSED_PIPE, say
 from minitrain.trainer.allocator import tune_allocator
 from minitrain.trainer.checkpoint import Checkpoint
 from minitrain.trainer.config import TrainConfig
-from minitrain.trainer.dashboard import dashboard
 from minitrain.trainer.learner import Learner
-from minitrain.trainer.progress import Progress
-from minitrain.trainer.records import Records
-from minitrain.trainer.speed import Stopwatch
-from minitrain.trainer.state import numbers_of, restore, tensors_of
-from minitrain.trainer.stop import StopRequest
+from minitrain.trainer.log import Log, Stopwatch
+from minitrain.trainer.machine import TIMEOUT, torchrun_ranks
+from minitrain.trainer.run_folder import RunWriter
+from minitrain.trainer.start import Start
 
 QUICK_EVALUATION, FULL_EVALUATION = 8192, 131_072  # tokens: along the way, and at either end
 INTERVAL = 600  # seconds after which a checkpoint or a validation is due, however few the steps
 
+# The signals that end a process, come from outside it, and can be caught. No system has them all.
+NAMES = {"INT", "TERM", "HUP", "QUIT", "BREAK", "USR1", "USR2", "XCPU", "ALRM", "PWR"}
+SIGNALS = [number for number in signal.Signals if number.name.removeprefix("SIG") in NAMES]
+ANSWER = b"minitrain: stopping as soon as the run is saved. Ctrl-C twice stops it at once\n"
+
 
 class Ending(NamedTuple):
-    """All ranks see the same loss, overflows and signals, so they all end at the same step."""
+    """How a run ended. All ranks see the same loss and signals, so they end at the same step."""
 
     step: int
-    divergence: str | None = None
-    signal: int = 0
+    divergence: str | None = None  # what showed that training had diverged
+    signal: int = 0  # the one that stopped it
 
 
-class Chore:
+def train_on_ranks(start: Start, stop: "StopRequest", writer: RunWriter | None) -> Ending:
+    """Run `train`: as one of torchrun's ranks, in this process, or on ranks that we start."""
+    config = start.config
+    arguments = config, start.corpus, start.init, start.checkpoint, stop
+    if torchrun_ranks():
+        join_group(config.device, TIMEOUT)
+        try:
+            check_same_start(start.corpus.checksum, start.done, config.micro_batch)
+            return train(*arguments, writer)
+        finally:
+            dist.destroy_process_group()
+    if config.trains_in_place:
+        return train(*arguments, writer)
+
+    def one_rank() -> Ending:
+        with stop.listening():  # a job scheduler signals every process, and not just the parent
+            return train(*arguments, writer if dist.get_rank() == 0 else None)
+
+    try:
+        options: dict[str, Any] = {"threads": config.threads, "device": config.device}
+        return launch(one_rank, nproc=config.nproc, timeout=TIMEOUT, **options)[0]
+    except RankError as error:
+        raise error.__cause__ or error from None
+
+
+def train(
+    config: TrainConfig,
+    corpus: Corpus,
+    init: Init | None,
+    checkpoint: Checkpoint | None,
+    stop: "StopRequest",
+    writer: RunWriter | None,
+) -> Ending:
+    """Take this rank's part in the steps that are left."""
+    torch.set_num_threads(config.threads)
+    tune_allocator(config)
+    learner, done = Learner(config, init, checkpoint.weights.fill if checkpoint else None), 0
+    if checkpoint:
+        learner.restore(checkpoint)
+        done = checkpoint.step
+
+    if writer and config.init_from and corpus.validation and not done:
+        with stop.printing():
+            say("Validating the model as it came, which can take a few minutes")
+    before = None if done else validate(learner, corpus, FULL_EVALUATION, stop)
+    if not done and (stopped := stop.agreed()):
+        return Ending(0, signal=stopped)
+
+    saving, validating = Periodic(config.save_every), Periodic(config.eval_every)
+    with Log(writer.run, config, done) if writer else nullcontext() as log:
+        for step in range(done + 1, config.steps + 1):
+            watch = Stopwatch(config)
+            batch = corpus.training.training_batch(
+                config.batch_size, config.context, config.seed, step
+            )
+            try:
+                figures = learner.step(batch, step) | watch.figures(batch)
+            except FloatingPointError:
+                return Ending(step, "gradients overflow even at the lowest loss scale")
+
+            if step == 1 and before is not None:
+                figures["val_loss_before"] = before
+            if step < config.steps and validating.is_due(step):
+                with validating.doing():
+                    val_loss = validate(learner, corpus, QUICK_EVALUATION, stop)
+                if val_loss is not None:
+                    figures["val_loss"] = val_loss
+            if log:
+                log.write(figures)
+                with stop.printing():
+                    log.show(figures)
+            if not math.isfinite(loss := figures["loss"] + figures.get("val_loss", 0.0)):
+                return Ending(step, f"the loss is {loss}")
+
+            stopped = stop.agreed()
+            if stopped or step == config.steps or saving.is_due(step):
+                # The step's loss is from before its update, which may have ruined the weights.
+                data = corpus.validation or corpus.training
+                loss = learner.evaluate(data.validation_batch(config.context, config.context))
+                if not math.isfinite(loss):
+                    return Ending(step, f"the loss after it is {loss}")
+                with saving.doing():
+                    save(learner, corpus, step, writer)
+            if stopped:
+                return Ending(step, signal=stopped)
+
+        val_loss = validate(learner, corpus, FULL_EVALUATION, stop)
+        if val_loss is None and (stopped := stop.agreed()):
+            return Ending(config.steps, signal=stopped)
+        if log and val_loss is not None:
+            log.write_to_tensorboard({"step": config.steps, "val_loss": val_loss})
+
+    if val_loss is not None and not math.isfinite(val_loss):
+        return Ending(config.steps, f"the validation loss is {val_loss}")
+    weights = learner.unsharded()
+    if writer:
+        writer.finish(val_loss, weights)
+    _help_to_gather(weights)
+    return Ending(config.steps)
+
+
+def validate(learner: Learner, corpus: Corpus, tokens: int, stop: "StopRequest") -> float | None:
+    """Return the loss on about this many tokens, or None if there are none or a signal comes."""
+
+    def check_for_stop() -> None:
+        if stop.agreed():
+            raise _AskedToStop
+
+    if corpus.validation:
+        batch = corpus.validation.validation_batch(learner.config.context, tokens)
+        with suppress(_AskedToStop):
+            return learner.evaluate(batch, check_for_stop)
+    return None
+
+
+def save(learner: Learner, corpus: Corpus, step: int, writer: RunWriter | None) -> None:
+    """Save a checkpoint. All ranks gather a block at a time, and rank 0 writes each as it comes."""
+    config = learner.config
+    if writer:
+        facts = {"model": asdict(config.model), "corpus": corpus.checksum, "method": config.method}
+        writer.save_checkpoint(step, learner.state_tensors(), facts | learner.state_numbers())
+    else:
+        _help_to_gather(learner.state_tensors())
+
+
+def _help_to_gather(groups: Iterator[Any]) -> None:
+    """Go through the groups and keep none. Rank 0 can gather them only if every rank does."""
+    deque(groups, maxlen=0)
+
+
+def check_same_start(text_checksum: str, done: int, micro_batch: int = 1) -> None:
+    """Raise `UserError` if the ranks differ. Under `torchrun`, each has prepared for itself."""
+    own = torch.tensor([int(text_checksum[:15], 16), done, micro_batch])
+    everyones = from_every_rank(own, "comparing their starts")
+    same_text, same_step, same_size = (everyones == own).all(dim=0)
+    if not same_text:
+        raise UserError("the ranks have read different texts: give each the same file as --data")
+    if not same_step:
+        raise UserError("the ranks have different checkpoints: copy the run's folder to each again")
+    if not same_size:
+        raise UserError("the ranks have different micro-batches: give each the same --micro-batch")
+
+
+class Periodic:
     """A checkpoint or a validation. It is due `every` so many steps, and by the clock as well."""
 
     def __init__(self, every: int) -> None:
         self.every, self.deadline = every, time.monotonic() + INTERVAL
 
     def is_due(self, step: int) -> bool:
-        """Every rank must call, since no two have the same clock."""
+        """Every rank must call, so that they agree although their clocks do not."""
         if not self.every or step % self.every == 0:
             return bool(self.every)
         is_late = torch.tensor(time.monotonic() >= self.deadline)
@@ -55,7 +211,7 @@ class Chore:
 
     @contextmanager
     def doing(self) -> Iterator[None]:
-        """The clock never gives it more than a tenth of the run's time."""
+        """Time it, and set the next deadline so that it gets at most a tenth of the run."""
         started = time.monotonic()
         yield
         ended = time.monotonic()
@@ -66,105 +222,52 @@ class _AskedToStop(Exception):
     """It ends a validation early."""
 
 
-def train(
-    config: TrainConfig,
-    corpus: Corpus,
-    init: Init | None,
-    checkpoint: Checkpoint | None,
-    stop: StopRequest,
-    records: Records | None,
-) -> Ending:
-    """Train, and fill `records`, which only rank 0 is given."""
-    torch.set_num_threads(config.threads)
-    tune_allocator(config)
-    learner, done = Learner(config, init, checkpoint.weights.fill if checkpoint else None), 0
-    if checkpoint:
-        restore(learner, checkpoint)
-        done = checkpoint.step
+class StopRequest:
+    """Turns a signal into a request that all the ranks act on after the same step.
 
-    def check_for_stop() -> None:
-        if stop.agreed():
-            raise _AskedToStop
+    The request is one byte of a file, so that a parent can write it and its ranks can see it.
+    """
 
-    def validate(tokens: int) -> float | None:
-        """Return None if there is nothing to validate on, or if a signal has come."""
-        if corpus.validation:
-            batch = corpus.validation.validation_batch(config.context, tokens)
-            with suppress(_AskedToStop):
-                return learner.evaluate(batch, check_for_stop)
-        return None
+    def __init__(self) -> None:
+        self._note = ScratchFile(bytes(1))
 
-    def spot_check() -> float:
-        """A step's loss is from before its update, which may have ruined the weights."""
-        data = corpus.validation or corpus.training
-        return learner.evaluate(data.validation_batch(config.context, config.context))
+    def note(self, number: int) -> None:
+        self._note.map()[0] = number
 
-    if records and config.init_from and corpus.validation and not done:
-        with stop.printing():
-            say("Validating the model as it came, which can take a few minutes")
-    before = None if done else validate(FULL_EVALUATION)
-    if not done and (signal := stop.agreed()):
-        return Ending(0, signal=signal)
+    @contextmanager
+    def listening(self, answer: bool = False) -> Iterator[None]:
+        """Note the signals in place of dying. A second Ctrl-C interrupts as usual."""
 
-    saving, validating = Chore(config.save_every), Chore(config.eval_every)
-    with ExitStack() as stack:
-        if records:
-            progress = stack.enter_context(Progress(config.steps, done))
-            board = records.run.dashboard_folder if config.tensorboard else None
-            show = stack.enter_context(dashboard(board, done))
-        for step in range(done + 1, config.steps + 1):
-            watch = Stopwatch(config)
-            batch = corpus.training.training_batch(
-                config.batch_size, config.context, config.seed, step
-            )
-            try:
-                figures = learner.step(batch, step) | watch.figures(batch)
-            except FloatingPointError:
-                return Ending(step, "gradients overflow even at the lowest loss scale")
-            if step == 1 and before is not None:
-                figures["val_loss_before"] = before
-            if step < config.steps and validating.is_due(step):
-                with validating.doing():
-                    if (val_loss := validate(QUICK_EVALUATION)) is not None:
-                        figures["val_loss"] = val_loss
+        def handle(number: int, _: Any) -> None:
+            if answer:
+                with suppress(OSError):  # not `print`, which may be half way through a line
+                    os.write(2, ANSWER)
+            self.note(number)
+            if number == signal.SIGINT:
+                signal.signal(number, signal.default_int_handler)
 
-            if records:
-                records.log(figures)
-                show(figures)
-                with stop.printing():
-                    progress.update(figures)
-            if not math.isfinite(loss := figures["loss"] + figures.get("val_loss", 0.0)):
-                return Ending(step, f"the loss is {loss}")
+        may_listen = threading.current_thread() is threading.main_thread()
+        fatal = (signal.SIG_DFL, signal.default_int_handler)  # under nohup, SIGHUP stays ignored
+        heard = [s for s in SIGNALS if may_listen and signal.getsignal(s) in fatal]
+        before = {number: signal.signal(number, handle) for number in heard}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
 
-            signal = stop.agreed()
-            if signal or step == config.steps or saving.is_due(step):
-                if not math.isfinite(loss := spot_check()):
-                    return Ending(step, f"the loss after it is {loss}")
-                with saving.doing():
-                    save(learner, corpus, step, records)
-            if signal:
-                return Ending(step, signal=signal)
+    @contextmanager
+    def printing(self) -> Iterator[None]:
+        """Take a closed pipe as a request to stop, and ignore any other failure to print."""
+        try:
+            yield
+        except OSError as error:
+            if isinstance(error, BrokenPipeError):
+                self.note(CLOSED_PIPE)
 
-        val_loss = validate(FULL_EVALUATION)
-        if val_loss is None and (signal := stop.agreed()):
-            return Ending(config.steps, signal=signal)
-        if records and val_loss is not None:
-            show({"step": config.steps, "val_loss": val_loss})
-
-    if val_loss is not None and not math.isfinite(val_loss):
-        return Ending(config.steps, f"the validation loss is {val_loss}")
-    weights = learner.placement.unsharded()
-    if records:
-        records.finish(val_loss, weights)
-    deque(weights, maxlen=0)  # every rank takes part in putting them together
-    return Ending(config.steps)
-
-
-def save(learner: Learner, corpus: Corpus, step: int, records: Records | None) -> None:
-    """All ranks put the state together a block at a time, and rank 0 writes each as it comes."""
-    if records:
-        facts = {"model": asdict(learner.config.model), "corpus": corpus.checksum}
-        facts |= {"method": learner.config.method} if learner.config.method else {}
-        records.save_checkpoint(step, tensors_of(learner), facts | numbers_of(learner))
-    else:
-        deque(tensors_of(learner), maxlen=0)
+    def agreed(self) -> int:
+        """Return the number of a signal that any rank has heard of, or 0. Every rank must call."""
+        heard = self._note.map()[0]
+        if rank_and_count()[1] == 1:
+            return heard
+        return int(from_every_rank(torch.tensor(heard), "asking whether to stop").max())

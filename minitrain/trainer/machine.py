@@ -1,7 +1,10 @@
-"""What a run finds on this machine: its launcher, its cores and its devices."""
+"""What a run finds on this machine: its launcher, its cores, its devices and its memory."""
 
 import os
 import re
+import sys
+from contextlib import suppress
+from pathlib import Path
 
 import psutil
 import torch
@@ -11,6 +14,7 @@ from minitrain.measure.kernels import kernels_of
 from minitrain.parallel.group import NO_NCCL
 
 TIMEOUT = 600  # seconds that a rank waits for the others
+STATUS = Path("/proc/self/status")
 
 
 def torchrun_ranks() -> int | None:
@@ -25,12 +29,14 @@ def local_ranks(nproc: int) -> int:
 
 
 def cores() -> int:
+    """Return the number of physical cores that this process may use."""
     process = psutil.Process()
     allowed = len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else os.cpu_count()
     return min(psutil.cpu_count(logical=False) or 1, allowed or 1)
 
 
 def find_device(name: str | None, local_ranks: int = 1, distributed: bool = False) -> str:
+    """Return the device that `--device` names, or the best one, once it is known to work."""
     gpus = torch.cuda.device_count()
     name = name or ("cuda" if gpus >= local_ranks and not _gpu_trouble(0, local_ranks) else "cpu")
     kind, _, index = name.partition(":")
@@ -48,7 +54,7 @@ def find_device(name: str | None, local_ranks: int = 1, distributed: bool = Fals
 
 
 def bf16_notes(device: str) -> list[str]:
-    """A GPU from before 2020, such as Colab's T4, computes in bf16, but without tensor cores."""
+    """Return a warning for a GPU from before 2020, such as Colab's T4, where bf16 is slow."""
     if kernels_of(device) == "old cuda":
         return [
             "This GPU has no instructions for bf16, and no fused attention in it: "
@@ -58,7 +64,7 @@ def bf16_notes(device: str) -> list[str]:
 
 
 def _gpu_trouble(first: int, count: int) -> str | None:
-    """`device_count` also counts cards that this build of torch cannot compute on."""
+    """Say why these GPUs cannot be used, or return None. `device_count` counts them anyway."""
     if not torch.cuda.is_available():
         return "the GPU's driver does not start, or is too old for this torch"
     if (torchrun_ranks() or count) > 1 and not torch.distributed.is_nccl_available():
@@ -69,3 +75,20 @@ def _gpu_trouble(first: int, count: int) -> str | None:
         if 10 * major + minor < min(map(int, built_for), default=0):
             return f"GPU {index} is too old for this torch"
     return None
+
+
+def peak_memory(device: str) -> int:
+    """Return the most bytes so far: allocated by torch on CUDA, or else resident in the process."""
+    if device.startswith("cuda"):
+        return torch.cuda.max_memory_allocated(device)
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset
+    # On Linux `getrusage` can count the parent's memory as our own, so it is the second choice.
+    # It is the only one on macOS, and in a gVisor container, whose status has no such line.
+    with suppress(OSError):
+        if found := re.search(rb"VmHWM:\s*(\d+) kB", STATUS.read_bytes()):
+            return 1024 * int(found[1])
+    import resource
+
+    unit = 1 if sys.platform == "darwin" else 1024
+    return unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

@@ -1,28 +1,34 @@
-"""The folder that a run leaves behind. The book's docs/run-folder.md describes its files."""
+"""The folder that a run leaves behind. docs/run-folder.md describes its files.
+
+`RunFolder` finds and reads them, in every format that minitrain has ever written. `RunWriter`
+changes them while a run trains, in an order that keeps them in agreement at every moment.
+"""
 
 import itertools
 import json
+import math
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import asdict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, fields
 from datetime import date
 from pathlib import Path
 from typing import Any
 
 import filelock
+from torch import Tensor
 
 from minitrain.cost.architectures import sizes_of
 from minitrain.errors import UserError
-from minitrain.files import atomically, is_vacant, write_text
+from minitrain.files import atomically, flush, is_vacant, remove, rename, write_text
 from minitrain.hub.architectures import ARCHITECTURES, DEFAULT, Architecture, ModelConfig
 from minitrain.hub.configs import filled_in, read_json, size_in, wrong_field
 from minitrain.hub.loading import trained_parameters
 from minitrain.hub.repository import Conventions
 from minitrain.hub.tokenizer import BytePairs, Bytes, Tokenizer
-from minitrain.hub.weights import TensorFiles, Weights
+from minitrain.hub.weights import TensorFiles, Weights, write_model
 from minitrain.terminal import warn
-from minitrain.trainer.checkpoint import Checkpoint, checkpoints_in, step_of
+from minitrain.trainer.checkpoint import Checkpoint, checkpoints_in, save_checkpoint, step_of
 from minitrain.trainer.config import SHAPE, TrainConfig
 
 FORMAT = 4
@@ -57,10 +63,12 @@ UNSAID = {
     "columns": None,
     "rules": 1,
 }
-COSTS = ("tokens_per_second", "peak_memory", "mfu")
+COSTS = ("tokens_per_second", "peak_memory", "mfu")  # these differ when a run is repeated
 
 
 class RunFolder:
+    """The files of the run in `path`, which need not exist yet."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.config_file = path / "config.json"
@@ -71,7 +79,7 @@ class RunFolder:
         self.tokenizer_file = path / "tokenizer.json"
         self.sentencepiece_file = path / "tokenizer.model"
         self.conventions_file = path / "conventions.json"
-        self.dashboard_folder = path / "tensorboard"
+        self.tensorboard_folder = path / "tensorboard"
         self.plot_file = path / "loss.png"
         self.checkpoint_folder = path / "checkpoints"
 
@@ -125,12 +133,11 @@ class RunFolder:
         """Return the flags as given ("request"), or with all defaults filled in ("train")."""
         with self._reading_config():
             record = UNSAID | self._record()[key]
-            left_open = [
-                name for name in record if record[name] is getattr(TrainConfig, name, 0) is None
-            ]
-            settings = filled_in(TrainConfig, {k: record[k] for k in record if k not in left_open})
-            # The ranges of flags are checked later, by `resolve`. It takes these on trust.
-            _architecture_in(record)
+            left_open = [f.name for f in fields(TrainConfig) if f.default is None]
+            given = {k: x for k, x in record.items() if x is not None or k not in left_open}
+            settings = filled_in(TrainConfig, given)
+            # `resolve` checks the flags' ranges later. These are needed before that, or by
+            # commands that never call it.
             sizes_of(settings.model)
             if settings.today:
                 date.fromisoformat(settings.today)
@@ -179,6 +186,7 @@ class RunFolder:
             write_text(self.conventions_file, json.dumps(conventions, indent=2) + "\n")
 
     def _has_conventions(self) -> bool:
+        """A run has them if it read examples, or since format 4 if it had `--init-from`."""
         settings = self.settings("train")
         return settings.data_format == "auto" or bool(settings.init_from and settings.rules > 1)
 
@@ -199,9 +207,13 @@ class RunFolder:
         return Bytes()
 
     def metrics(self, costs: bool = False) -> list[dict[str, Any]]:
-        """Return each step's figures. The `costs` are those that differ when a run is repeated."""
+        """Return each step's figures. Its speed and memory are left out, unless `costs` is set."""
         lines = map(json.loads, self.metrics_file.read_bytes().splitlines())
         return [{k: x for k, x in line.items() if costs or k not in COSTS} for line in lines]
+
+    def append_metrics(self, figures: dict[str, Any]) -> None:
+        with self.metrics_file.open("ab") as file:
+            file.write(_line(figures).encode())
 
     def finished_model(self) -> Path | None:
         """Return the file of the weights that the run last finished with."""
@@ -251,6 +263,99 @@ class RunFolder:
         return weights
 
 
+@dataclass(frozen=True)
+class RunWriter:
+    """Writes a run's checkpoints and results. Only rank 0 has one.
+
+    A resumed run's new settings are saved only along with its first new checkpoint. So one that is
+    refused, fails or diverges before then leaves the settings and the model as they were.
+    """
+
+    run: RunFolder
+    request: TrainConfig
+    config: TrainConfig
+
+    def start(self, tokenizer: Tokenizer, conventions: Conventions) -> None:
+        """Write what a run needs before step 1. No checkpoint depends on older settings yet."""
+        self._adopt_settings()
+        self.run.save_tokenizer(tokenizer, conventions)
+
+    @contextmanager
+    def going_on_after(self, step: int) -> Iterator[None]:
+        """Cut the log back to `step`, and put it back if the block fails with nothing saved."""
+        log, saved = self._read_log(), checkpoints_in(self.run.checkpoint_folder)
+        self._write_log(_lines_up_to(step, log))
+        try:
+            yield
+        except BaseException:
+            if saved and saved == checkpoints_in(self.run.checkpoint_folder):
+                write_text(self.run.metrics_file, log)
+            raise
+
+    def save_checkpoint(
+        self, step: int, groups: Iterable[dict[str, Tensor]], state: dict[str, Any]
+    ) -> None:
+        flush(self.run.metrics_file)  # the log must never be behind a checkpoint
+        save_checkpoint(self.run.checkpoint_folder, step, groups, state, self._adopt_settings)
+
+    def finish(self, val_loss: float | None, weights: Iterable[dict[str, Tensor]]) -> None:
+        """Add the final validation loss to the metrics, and write the model."""
+        run, step = self.run, self.config.steps
+        lines = _lines_up_to(step, self._read_log())
+        last = lines.pop() if lines and lines[-1]["step"] == step else {"step": step}
+        result = {} if val_loss is None else {"val_loss": val_loss}
+        if (
+            last.keys() >= result.keys()
+            and run.weights_file.exists()
+            and run.finished_step() == step
+        ):
+            return  # it had finished before it was resumed
+        self._adopt_settings()
+        self._write_log([*lines, last | result])
+        with atomically(run.weights_file) as draft:
+            like = trained_parameters(self.config.model, self.config.lora)
+            write_model(draft, like, weights, step=str(step))
+
+    def _adopt_settings(self) -> None:
+        """Save the settings. A model that was finished with the earlier ones is set aside first."""
+        for model in filter(Path.is_file, [self.run.weights_file, self.run.earlier_weights_file]):
+            self._set_aside(model)
+        remove(self.run.plot_file)
+        self.run.save_settings(self.request, self.config)
+
+    def _set_aside(self, model: Path) -> None:
+        """Keep a finished model as a run of its own. More steps may make it worse."""
+        run = self.run
+        step = run.finished_step() or run.settings("train").steps
+        names = itertools.chain(
+            [f"step-{step:06}"], (f"step-{step:06}-{n}" for n in itertools.count(2))
+        )
+        places = (RunFolder(run.finished_folder / name) for name in names)
+        kept = next(place for place in places if not place.weights_file.exists())
+        kept.path.mkdir(parents=True, exist_ok=True)
+        files = run.config_file, run.tokenizer_file, run.sentencepiece_file, run.conventions_file
+        for file in filter(Path.is_file, [*files, run.plot_file]):
+            with atomically(kept.path / file.name) as draft:
+                shutil.copyfile(file, draft)
+        write_text(kept.metrics_file, "".join(map(_line, _lines_up_to(step, self._read_log()))))
+        rename(model, kept.weights_file)  # last, so that it is always in a whole run
+
+    def _read_log(self) -> str:
+        path = self.run.metrics_file
+        return path.read_bytes().decode(errors="replace") if path.exists() else ""
+
+    def _write_log(self, lines: list[dict[str, Any]]) -> None:
+        write_text(self.run.metrics_file, "".join(map(_line, lines)))
+
+
+def last_run() -> RunFolder:
+    """Return the last of runs/1, runs/2 and so on."""
+    numbered = [path for path in Path("runs").glob("*") if path.name.isdecimal()]
+    if not numbered:
+        raise UserError("there is nothing in runs/ to resume: name the run with --out")
+    return RunFolder(max(numbered, key=lambda path: int(path.name)))
+
+
 def model_config_in(record: dict[str, Any]) -> ModelConfig:
     return filled_in(_architecture_in(record["train"]).config, record["model"])
 
@@ -264,3 +369,20 @@ def _architecture_in(settings: dict[str, Any]) -> Architecture:
 def _settings_text(request: TrainConfig, config: TrainConfig) -> str:
     parts = {"model": asdict(config.model), "train": asdict(config), "request": asdict(request)}
     return json.dumps({"format": FORMAT, **parts}, indent=2) + "\n"
+
+
+def _lines_up_to(step: int, log: str) -> list[dict[str, Any]]:
+    """Parse the lines of metrics.jsonl, up to this step."""
+    kept = []
+    for line in log.splitlines():
+        with suppress(ValueError, KeyError, TypeError):  # a crash can leave half a line
+            figures = json.loads(line)
+            if figures["step"] <= step:
+                kept.append(json.loads(_line(figures)))  # `_line` raises if a figure is no number
+    return kept
+
+
+def _line(figures: dict[str, Any]) -> str:
+    """Write a step's figures as a line of JSON, which has null for NaN and infinity."""
+    valid = {name: x if x is not None and math.isfinite(x) else None for name, x in figures.items()}
+    return json.dumps(valid) + "\n"

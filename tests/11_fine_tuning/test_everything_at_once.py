@@ -17,7 +17,6 @@ import minitrain as mt
 from minitrain.trainer.checkpoint import Checkpoint, save_checkpoint
 from minitrain.trainer.config import TrainConfig, resolve
 from minitrain.trainer.learner import Learner
-from minitrain.trainer.state import numbers_of, restore, tensors_of
 
 
 def test_fp16_scaling_recomputation_and_sharding_are_bit_equal_to_stock(on_ranks):
@@ -88,13 +87,13 @@ def test_no_rank_holds_the_whole_model_to_create_save_or_resume_it(on_ranks, tmp
         learner.optimizer.step()
         own = folder / str(dist.get_rank())
         _, saved = extra_memory(
-            lambda: save_checkpoint(own, 1, tensors_of(learner), numbers_of(learner))
+            lambda: save_checkpoint(own, 1, learner.state_tensors(), learner.state_numbers())
         )
         checkpoint = Checkpoint(Path(own, "step-000001"))
         again, loaded = extra_memory(
             lambda: Learner(resolve(replace(config, seed=1)), checkpoint.weights.fill)
         )
-        _, restored = extra_memory(lambda: restore(again, checkpoint))
+        _, restored = extra_memory(lambda: again.restore(checkpoint))
         assert_same_bits(again.named, learner.named)
         assert_same_bits(*(x.optimizer.state_dict()["state"] for x in (again, learner)))
         held = sum(p.untyped_storage().nbytes() for p in again.parameters)

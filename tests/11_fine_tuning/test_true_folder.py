@@ -18,11 +18,10 @@ from minitrain.errors import UserError
 from minitrain.trainer import checkpoint as checkpoints
 from minitrain.trainer import loop
 from minitrain.trainer.checkpoint import step_of
-from minitrain.trainer.job import check_same_start
 from minitrain.trainer.learner import Learner
+from minitrain.trainer.loop import StopRequest, check_same_start
 from minitrain.trainer.pretrained import Pretrained
 from minitrain.trainer.run_folder import RunFolder
-from minitrain.trainer.stop import StopRequest
 
 
 @pytest.fixture
@@ -173,7 +172,7 @@ def test_slow_steps_are_saved_and_validated_by_the_clock(minitrain, tiny, monkey
 
 def test_ranks_agree_on_what_is_due_by_the_clock(on_ranks):
     def job():
-        chore = loop.Chore(every=100)
+        chore = loop.Periodic(every=100)
         early = chore.is_due(1)
         chore.deadline -= loop.INTERVAL * dist.get_rank()
         return early, chore.is_due(2)
@@ -226,15 +225,17 @@ def test_a_run_keeps_no_file_in_the_temporary_folder(minitrain, tiny, monkeypatc
     if not forks:
         monkeypatch.delenv("MINITRAIN_FORK_SERVER", raising=False)
 
+    train = loop.train
+
     def cleaned_first(*args):
         dist.barrier()
         assert {path.name for path in Path(folder).rglob("*") if path.is_file()} <= {"store"}
         dist.barrier()
         shutil.rmtree(folder, ignore_errors=True)
-        return loop.train(*args)
+        return train(*args)
 
     minitrain(f"train {tiny} --nproc 2 --out whole")
-    monkeypatch.setattr("minitrain.trainer.job.train", cleaned_first)
+    monkeypatch.setattr(loop, "train", cleaned_first)
     status = minitrain(f"train {tiny} --nproc 2 --out run").status
     monkeypatch.setattr(tempfile, "tempdir", None)  # pytest needs a folder
     assert status == 0

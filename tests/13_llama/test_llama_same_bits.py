@@ -18,9 +18,7 @@ def trained(run):
     learner = Learner(run)
     batches = (training_batch(torch.arange(256), 4, run.context, 0, step) for step in (1, 2))
     figures = [learner.step(batch, step) for step, batch in enumerate(batches, start=1)]
-    weights = {
-        name: w.clone() for unit in learner.placement.unsharded() for name, w in unit.items()
-    }
+    weights = {name: w.clone() for unit in learner.unsharded() for name, w in unit.items()}
     assert not any(figure.get("skipped") for figure in figures)
     return figures, weights
 

@@ -62,7 +62,7 @@ def trained(run):
             masked[2:] = IGNORE  # so that one rank has no target at all
         figures.append(learner.step(Batch(inputs, masked), step))
     assert not any(figure.get("skipped") for figure in figures)
-    units = learner.placement.unsharded()
+    units = learner.unsharded()
     return figures, {name: weight.clone() for unit in units for name, weight in unit.items()}
 
 

@@ -8,7 +8,7 @@ import torch
 
 from minitrain.cli import sample
 from minitrain.ranks import launch
-from minitrain.trainer import fit, job
+from minitrain.trainer import fit, loop
 
 
 def assert_one_line(outcome, *phrases):
@@ -107,8 +107,8 @@ def test_memory_that_runs_out_gets_the_flags_that_would_help(minitrain, tiny, mo
             raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
         return bytearray(2**60) if how == "in Python" else torch.empty(2**60, dtype=torch.uint8)
 
-    monkeypatch.setattr(job, "train", run_out)
-    monkeypatch.setattr(job, "launch", lambda _, **options: launch.launch(run_out, **options))
+    monkeypatch.setattr(loop, "train", run_out)
+    monkeypatch.setattr(loop, "launch", lambda _, **options: launch.launch(run_out, **options))
     outcome = minitrain(f"train {tiny} --nproc {2 if how == 'on a rank' else 1}")
     [line] = outcome.err.splitlines()
     assert outcome.status == 2 and "memory ran out" in line and "--micro-batch 1" in line

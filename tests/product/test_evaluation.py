@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 from minitrain.chat import Example, padded_batch
 from minitrain.planner.architecture import gpt
 from minitrain.planner.estimate import flops_per_token
-from minitrain.trainer import speed
+from minitrain.trainer import log
 from minitrain.trainer.config import TrainConfig, resolve
 from minitrain.trainer.run_folder import RunFolder
 
@@ -98,10 +98,10 @@ def test_speed_counts_no_padding_and_mfu_needs_a_known_gpu(monkeypatch, gpu, pea
     answers = {"synchronize": None, "max_memory_allocated": 7, "get_device_name": gpu}
     for name, answer in answers.items():
         monkeypatch.setattr(torch.cuda, name, lambda _, answer=answer: answer)
-    monkeypatch.setattr(speed, "perf_counter", count(step=2).__next__)
+    monkeypatch.setattr(log, "perf_counter", count(step=2).__next__)
     batch = padded_batch([Example([1] * n, [False] * (n - 1) + [True]) for n in (4, 8)])
 
-    figures = speed.Stopwatch(config).figures(batch)
+    figures = log.Stopwatch(config).figures(batch)
 
     flops = sum(n * flops_per_token(gpt(config.model).with_context(n)) for n in (3, 7))
     mfu = {"mfu": flops / 2 / (2 * peak)} if peak else {}

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from minitrain.cli.pictures import save_ladder
 from minitrain.trainer import fit, ladder, ladder_command
-from minitrain.trainer.pictures import save_ladder
 from minitrain.trainer.run_folder import RunFolder
 
 pytestmark = pytest.mark.slow
@@ -99,5 +99,5 @@ def test_wrong_flags_leave_nothing_behind(minitrain, tiny, flags, cause):
 
 def test_a_process_does_not_count_the_memory_of_the_one_that_started_it():
     held = b"x" * 10**9
-    code = "from minitrain.trainer.speed import peak_memory; print(peak_memory('cpu'))"
+    code = "from minitrain.trainer.machine import peak_memory; print(peak_memory('cpu'))"
     assert 10**8 < int(subprocess.check_output([sys.executable, "-c", code])) < len(held)

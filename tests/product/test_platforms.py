@@ -18,7 +18,7 @@ from minitrain.activations import conditions
 from minitrain.course import processes
 from minitrain.errors import UserError
 from minitrain.parallel import group
-from minitrain.trainer import fit, speed
+from minitrain.trainer import fit, machine
 from minitrain.trainer.config import TrainConfig, resolve
 from minitrain.trainer.machine import bf16_notes, find_device
 from minitrain.trainer.max_memory import choose
@@ -124,10 +124,10 @@ def test_offload_is_suggested_only_where_it_works(a_mac, monkeypatch, device):
 def test_the_peak_of_memory_is_known_whatever_proc_holds(monkeypatch, platform, status, peak):
     if status:
         Path("status").write_text(status)
-    monkeypatch.setattr(speed, "STATUS", Path("status"))
-    monkeypatch.setattr(speed, "sys", SimpleNamespace(platform=platform))
+    monkeypatch.setattr(machine, "STATUS", Path("status"))
+    monkeypatch.setattr(machine, "sys", SimpleNamespace(platform=platform))
     monkeypatch.setattr("resource.getrusage", lambda _: SimpleNamespace(ru_maxrss=500))
-    assert speed.peak_memory("cpu") == peak
+    assert machine.peak_memory("cpu") == peak
 
 
 @pytest.mark.parametrize(("refusals", "text"), [(3, "new"), (10**6, "old")])
