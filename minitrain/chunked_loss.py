@@ -4,6 +4,8 @@ The gradient of a token's loss with respect to its logits is their softmax, minu
 That is known as soon as the loss is. So forward takes each chunk all the way to the gradients of
 the hidden states and of the weight, and then writes the next chunk over it. All that is left for
 backward is to multiply those gradients by one number.
+
+Wijmans et al., "Cut Your Losses", go further with a kernel: https://arxiv.org/abs/2411.09009
 """
 
 from typing import Any
@@ -36,7 +38,7 @@ def chunked_cross_entropy(
     """
     check_arguments(hidden, weight, targets, chunk, ignore_index, reduction)
     hidden = hidden.reshape(-1, hidden.shape[-1])
-    dtype = product_type(hidden, weight)  # theirs, unless autocast is on
+    dtype = matmul_type(hidden, weight)  # theirs, unless autocast is on
     hidden, weight = hidden.to(dtype), weight.to(dtype)
     if not torch.is_grad_enabled():  # a Function is not told this, and would make gradients in vain
         hidden, weight = hidden.detach(), weight.detach()
@@ -83,28 +85,29 @@ def sweep(
     All three are fp32 or wider, whatever the type of the inputs.
     """
     wide = torch.promote_types(weight.dtype, torch.float32)
-    if not has_mixed_products(weight):
+    if not has_mixed_matmul(weight):
         hidden, weight = hidden.to(wide), weight.to(wide)
     losses = hidden.new_zeros(len(hidden), dtype=wide)
     scales = torch.ones_like(losses) * scale
     of_hidden = losses.new_zeros(hidden.shape) if wanted[0] else None
     of_weight = losses.new_zeros(weight.shape) if wanted[1] else None
+    # One chunk's logits, (chunk, classes). Each chunk writes over the last one's.
     room = losses.new_empty(len(chunks[0][0]) if chunks else 0, len(weight))
 
     for rows, targets in chunks:
         x, factors = hidden[rows], scales[rows] if any(wanted) else None
-        logits = product(x, weight.T, out=room[: len(rows)])
+        logits = matmul(x, weight.T, out=room[: len(rows)])
         losses[rows] = cross_entropy_in_place(logits, targets, factors)
         errors = logits.to(weight.dtype)  # what is now in their place: the gradient of the logits
         if of_hidden is not None:
-            of_hidden[rows] = product(errors, weight, out=torch.empty_like(x, dtype=wide))
+            of_hidden[rows] = matmul(errors, weight, out=torch.empty_like(x, dtype=wide))
         if of_weight is not None:
-            product(errors.T, x, out=of_weight, add=True)
+            matmul(errors.T, x, out=of_weight, add=True)
     return losses, (of_hidden, of_weight)
 
 
 class SummedLoss(torch.autograd.Function):
-    """The sum of the losses, with its gradients made in forward: three products, as usual."""
+    """The sum of the losses, with its gradients made in forward: three matmuls, as usual."""
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, chunks: list[Chunk]) -> Tensor:
@@ -131,7 +134,7 @@ class SummedLoss(torch.autograd.Function):
 
 
 class TokenLosses(torch.autograd.Function):
-    """A loss for each row. Only backward learns what each counts for, so it takes four products."""
+    """A loss for each row. Only backward learns what each counts for, so it takes four matmuls."""
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, chunks: list[Chunk]) -> Tensor:
@@ -148,14 +151,14 @@ class TokenLosses(torch.autograd.Function):
         return *gradients, None
 
 
-def has_mixed_products(tensor: Tensor) -> bool:
+def has_mixed_matmul(tensor: Tensor) -> bool:
     """Tell whether torch can multiply half matrices into an fp32 result on this tensor's device."""
     if tensor.is_cuda and tensor.dtype == torch.bfloat16:  # an older card, such as a T4, refuses
         return torch.cuda.get_device_capability(tensor.device) >= (8, 0)
     return tensor.is_cuda
 
 
-def product(a: Tensor, b: Tensor, out: Tensor, add: bool = False) -> Tensor:
+def matmul(a: Tensor, b: Tensor, out: Tensor, add: bool = False) -> Tensor:
     """Write `a @ b` to `out`, or add it, with no temporary. Autocast leaves such a call alone."""
     if a.dtype == out.dtype:
         return torch.addmm(out, a, b, beta=int(add), out=out)
@@ -181,6 +184,9 @@ def chunked_loss_share(model: nn.Module, micro_batch: Batch, batch_tokens: int) 
     if batch_tokens == 0:
         raise ValueError("the batch has no mean loss, because all of its targets are padding")
     return model(micro_batch.inputs, micro_batch.targets) / batch_tokens
+
+
+# The rest are the checks of `chunked_cross_entropy`.
 
 
 def check_arguments(
@@ -216,16 +222,16 @@ def check_arguments(
             f"not on {hidden.device}, {weight.device} and {targets.device}"
         )
     targets = targets.long()
-    strays = targets[((targets < 0) | (targets >= len(weight))) & (targets != ignore_index)]
-    if len(strays):
+    unknown = targets[((targets < 0) | (targets >= len(weight))) & (targets != ignore_index)]
+    if len(unknown):
         raise IndexError(
-            f"target {int(strays[0])} is neither a class, from 0 to {len(weight) - 1}, "
+            f"target {int(unknown[0])} is neither a class, from 0 to {len(weight) - 1}, "
             f"nor ignore_index, which is {ignore_index}"
         )
 
 
-def product_type(hidden: Tensor, weight: Tensor) -> torch.dtype:
-    """Return the type of `F.linear`'s result. An empty product asks any autocast that is on."""
+def matmul_type(hidden: Tensor, weight: Tensor) -> torch.dtype:
+    """Return the type of `F.linear`'s result. An empty matmul asks any autocast that is on."""
     with torch.no_grad():
         first, second = (F.linear(x[:0], x[:0]).dtype for x in (hidden, weight))
     if first != second:

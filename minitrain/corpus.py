@@ -15,7 +15,7 @@ from minitrain.terminal import warn
 
 PIECE = 1 << 20  # characters read at once
 CLUTTER = {"__MACOSX", "__pycache__", "Thumbs.db", "desktop.ini"}  # and all that starts with a dot
-# All but those of layout and of a terminal's colours. A stray one does no harm, but NUL is no text.
+# Many of these mean a binary file. Tabs, line ends and a terminal's colours are not among them.
 CONTROL_CODES = re.compile("[\x01-\x07\x0e-\x1a\x1c-\x1f]")
 
 # Python's own error cannot say in which line a bad byte is. As a NUL, we can find it in the text.
@@ -40,17 +40,16 @@ def read_text(path: str | Path, encoding: str | None = None) -> str:
 def read_pieces(
     path: str | Path,
     encoding: str | None = None,
-    taken: dict[Path, str] | None = None,
     leave_out: Callable[[Path], bool] = lambda _: False,
 ) -> Iterator[str]:
     """Yield the same text a piece at a time. Each of a folder's files starts on a new line.
 
-    Each file's encoding is noted in `taken`. `leave_out` is asked about all that a folder holds.
+    `leave_out` is asked about each file and folder inside a folder.
     """
     last = "\n"
     for file in files_in(Path(path), leave_out):
         joint = "" if last.endswith("\n") else "\n"
-        for last in _decode(file, encoding, {} if taken is None else taken):
+        for last in _decode(file, encoding):
             yield joint + last
             joint = ""
 
@@ -58,6 +57,7 @@ def read_pieces(
 def files_in(
     path: Path, leave_out: Callable[[Path], bool], ancestors: tuple[Path, ...] = ()
 ) -> Iterator[Path]:
+    """Yield a file itself, or all the files under a folder, in order of name."""
     if not path.is_dir():
         yield path
     elif path.resolve() not in ancestors:  # a link may lead back up
@@ -66,12 +66,12 @@ def files_in(
                 yield from files_in(path / name, leave_out, (*ancestors, path.resolve()))
 
 
-def _decode(path: Path, given: str | None, taken: dict[Path, str]) -> Iterator[str]:
+def _decode(path: Path, given: str | None) -> Iterator[str]:
     if path.is_fifo() or path.is_char_device():
         warn(f"Waiting for text from {path}, which is a pipe or a terminal, until that closes")
     try:
         with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
-            encoding = taken[path] = given or json.detect_encoding(file.peek(4)[:4])
+            encoding = given or json.detect_encoding(file.peek(4)[:4])
             decoded = io.TextIOWrapper(file, encoding, errors="as_nul")
             text, line = decoded.read(PIECE).removeprefix("\ufeff"), 1
             # With no mark, the bytes could be in either order. Only the right one gives spaces.

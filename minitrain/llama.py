@@ -1,6 +1,11 @@
 """Llama's architecture: the GPT of `model.py`, with other norms, positions, heads and MLPs.
 
 Each operation comes in the order that `transformers` has it, so the results have the same bits.
+
+RMSNorm: https://arxiv.org/abs/1910.07467
+SwiGLU: https://arxiv.org/abs/2002.05202
+Rotary positions: https://arxiv.org/abs/2104.09864
+Grouped-query attention: https://arxiv.org/abs/2305.13245
 """
 
 import math

@@ -118,7 +118,7 @@ class QuantizedLinear(nn.Module):
 
 
 def is_linear(module: nn.Module) -> bool:
-    """A subclass of `nn.Linear` with its own `forward` may compute anything, and does not count."""
+    """Tell a linear layer. A subclass of `nn.Linear` with its own `forward` does not count."""
     is_plain = type(module).forward is nn.Linear.forward
     return is_plain or _is_transposed(module) or isinstance(module, QuantizedLinear)
 

@@ -1,4 +1,7 @@
-"""GPT-2's architecture: embeddings, a stack of blocks, and the embeddings again as the output."""
+"""GPT-2's architecture: embeddings, a stack of blocks, and the embeddings again as the output.
+
+Vaswani et al., "Attention Is All You Need": https://arxiv.org/abs/1706.03762
+"""
 
 import math
 from dataclasses import dataclass

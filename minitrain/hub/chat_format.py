@@ -21,11 +21,16 @@ from minitrain.hub.tokenizer import Bytes, Tokenizer
 
 # The keys under which a reply may have its reasoning, which some templates write before it.
 THOUGHTS = ("reasoning_content", "reasoning", "thinking")
-FEW_REPLIES = 4  # `reply_span` writes the whole conversation out twice for each
+# `reply_span` renders the whole conversation twice for each reply. Above this many, we find
+# them all in one go.
+FEW_REPLIES = 4
 
 
 class ChatFormat:
-    """An example that cannot be written in this format is a `ValueError`."""
+    """Turns conversations, completions and texts into one model's tokens, and marks the targets.
+
+    chat.py has the idea. An example that cannot be written in this format is a `ValueError`.
+    """
 
     def __init__(
         self,
@@ -47,7 +52,7 @@ class ChatFormat:
         self._settings = conventions.get(TOKENIZER, {})
         self._start, self._end = self._text_of(tokenizer.start), self._text_of(stops[:1])
         added = tokenizer.control_tokens if old_rules else tokenizer.added_tokens
-        self._enders = {*added, *(self._text_of([i]) for i in stops)} - {""}
+        self._end_texts = {*added, *(self._text_of([i]) for i in stops)} - {""}
         self._control = re.compile("|".join(map(re.escape, tokenizer.control_tokens)) or "(?!)")
 
         own = _template_in(self._settings)
@@ -65,7 +70,7 @@ class ChatFormat:
         return self._template.render(messages, open_reply)
 
     def encode(self, messages: Sequence[Message], replies: Iterable[int] | None = None) -> Example:
-        """The targets are the messages at the indices `replies`, or else all the assistant's."""
+        """Tokenize a chat. The targets are the messages `replies`, or else all the assistant's."""
         if replies is None:
             replies = (i for i, message in enumerate(messages) if message["role"] == "assistant")
         text = self.render(messages)
@@ -81,7 +86,7 @@ class ChatFormat:
         return Example(tokens, is_target)
 
     def encode_completion(self, prompt: str, completion: str) -> Example:
-        """A chat model gets the two as turns. Any other reads one straight after the other."""
+        """Tokenize the two as turns for a chat model, and one after the other for any other."""
         messages = [
             {"role": "user", "content": prompt},
             {"role": "assistant", "content": completion},
@@ -101,7 +106,7 @@ class ChatFormat:
         return Example(start + tokens, [False] * len(start) + is_target)
 
     def encode_text(self, text: str) -> NDArray[np.int32]:
-        """All of it is a target. As in a text file, it may spell out control tokens."""
+        """Tokenize a text and its end. As in a text file, it may spell out control tokens."""
         start, lead = self._opening()
         end = "" if text.rstrip().endswith(self._end) else self._end
         parts = self.tokenizer.encode([lead + text.removeprefix(self._start) + end])
@@ -129,10 +134,11 @@ class ChatFormat:
 
     @cached_property
     def reply_end(self) -> int | None:
+        """The token with which the template ends a reply, if it has one."""
         turns = [{"role": role, "content": "a"} for role in ("user", "assistant")]
         with suppress(ValueError):
             last = list(compress(*self.encode(turns)))[-1:]
-            return last[0] if self._text_of(last) in self._enders else None
+            return last[0] if self._text_of(last) in self._end_texts else None
         return next(iter(self._stops), None)  # the template insists on some other conversation
 
     @cached_property
@@ -150,8 +156,9 @@ class ChatFormat:
     def _reply_spans(
         self, messages: Sequence[Message], replies: list[int], text: str
     ) -> list[Span]:
+        """Find the characters of `text` that the model should learn to write, for each reply."""
         spans = self._all_at_once(messages, replies, text) if len(replies) > FEW_REPLIES else None
-        spans = spans or [reply_span(self.render, messages, i, self._enders) for i in replies]
+        spans = spans or [reply_span(self.render, messages, i, self._end_texts) for i in replies]
         for number, (index, (start, end)) in enumerate(zip(replies, spans, strict=True)):
             # The model writes its thoughts too, from where its turn opens.
             if thoughts := [x for key, x in messages[index].items() if key in THOUGHTS]:
@@ -182,7 +189,7 @@ class ChatFormat:
                 return None
             # The gap alone is enough of the template to find the end of the turn in.
             _, length = reply_span(
-                partial(_followed_by, gap), [{"content": written}], 0, self._enders
+                partial(_followed_by, gap), [{"content": written}], 0, self._end_texts
             )
             spans.append((position, position + length))
             position += len(written + gap)
@@ -227,7 +234,7 @@ class ChatFormat:
 
 
 def _check_all_is_written(messages: Sequence[Message], text: str) -> None:
-    """A template may change the spaces in a message. Some drop thoughts, or a system message."""
+    """Refuse a `text` that lacks part of a message. Some templates drop thoughts, for example."""
     text, position = "".join(text.split()), 0
     for number, message in enumerate(messages, start=1):
         for key in (key for key in (*THOUGHTS, "content") if key in message):

@@ -67,6 +67,7 @@ def our_config(theirs: dict[str, Any]) -> GPTConfig:
 
 
 def their_config(config: GPTConfig, end_of_text: int | None) -> dict[str, Any]:
+    """Return the config.json with which transformers builds this model."""
     return {
         "model_type": "gpt2",
         "architectures": ["GPT2LMHeadModel"],

@@ -96,7 +96,7 @@ def our_config(theirs: dict[str, Any]) -> LlamaConfig:
 
 
 def _our_rope(given: dict[str, Any], context: int) -> dict[str, Any]:
-    """transformers 5 has `rope_parameters`. Before it, all but `rope_scaling` stood at the top."""
+    """Read the rotary settings: `rope_parameters` in transformers 5, or `rope_scaling` in 4."""
     key = "rope_scaling" if given.get("rope_scaling", {}) != {} else "rope_parameters"
     if not isinstance(inner := given.get(key, {}), dict):
         raise wrong_field(key, inner, "an object")
@@ -127,7 +127,7 @@ def _without_nulls(record: dict[str, Any]) -> dict[str, Any]:
 
 
 def their_config(config: LlamaConfig, end_of_text: int | None) -> dict[str, Any]:
-    """Write the spelling of transformers 4, which 5 reads too. It implies no `end_of_text`."""
+    """Return a config.json as transformers 4 writes it, which 5 reads too."""
     scaling = {key: float(getattr(config, ours)) for ours, key in ROPE_SCALING.items()}
     llama3 = {"rope_type": "llama3", **scaling, ROPE_CONTEXT: config.rope_context}
     return {

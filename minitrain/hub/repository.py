@@ -38,7 +38,7 @@ class Repository:
         if whole := self.find("tokenizer.json"):
             tokenizer = BytePairs(whole)
             if tokenizer.is_sentencepiece:
-                self._follow_transformers(tokenizer)
+                self._set_up_sentencepiece(tokenizer)
             return tokenizer
         files = [self.find("vocab.json"), self.find("merges.txt")]
         if not all(files):
@@ -46,8 +46,8 @@ class Repository:
         added = self.optional_json("added_tokens.json")  # such as a pad token, with its id
         return BytePairs(*filter(None, files), added=added)
 
-    def _follow_transformers(self, tokenizer: BytePairs) -> None:
-        """Its `LlamaTokenizer` marks spaces by these settings, whatever tokenizer.json says."""
+    def _set_up_sentencepiece(self, tokenizer: BytePairs) -> None:
+        """Mark spaces as transformers' `LlamaTokenizer` does, whatever tokenizer.json says."""
         tokenizer.sentencepiece = self.optional("tokenizer.model")
         settings = self.optional_json("tokenizer_config.json")
         if str(settings.get("tokenizer_class")).startswith("LlamaTokenizer"):
@@ -131,7 +131,7 @@ class Repository:
             return None
 
     def _in_cache(self, name: str) -> Any:
-        """Return the file's path, or a mark that there is no such file, or None if that is open."""
+        """Return the file's path, or a mark that it does not exist, or None if that is unknown."""
         hub = optional("huggingface_hub")
         return hub.try_to_load_from_cache(self.hub_name, name, revision=self.revision)
 
@@ -142,6 +142,7 @@ class Repository:
         return read_json(path) if (path := self.optional(name)) else {}
 
     def find(self, name: str) -> Path | None:
+        """Return a file's path, after fetching it if need be, or None if the model lacks it."""
         if self.is_local:
             return path if (path := Path(self.source, name)).is_file() else None
         hub, errors = optional("huggingface_hub"), optional("huggingface_hub.errors")
@@ -177,8 +178,10 @@ class Repository:
 
 
 def conventions_of(source: Repository, vocab_size: int) -> Conventions:
-    def without_strays(record: dict[str, Any]) -> dict[str, Any]:
-        """transformers writes GPT-2's own ids by default, even for a model that is too small."""
+    """Collect what a model's files say about its special tokens and its chat template."""
+
+    def in_vocabulary(record: dict[str, Any]) -> dict[str, Any]:
+        """Drop ids that are too large. transformers writes GPT-2's by default, for any model."""
         return {
             key: value
             for key, value in record.items()
@@ -197,8 +200,8 @@ def conventions_of(source: Repository, vocab_size: int) -> Conventions:
     if template := source.optional("chat_template.jinja"):
         tokenizer["chat_template"] = template.read_text(encoding="utf-8", errors="replace")
     found = {
-        MODEL: without_strays({k: v for k, v in model.items() if k.endswith("_token_id")}),
-        GENERATION: without_strays(source.optional_json(GENERATION)),
+        MODEL: in_vocabulary({k: v for k, v in model.items() if k.endswith("_token_id")}),
+        GENERATION: in_vocabulary(source.optional_json(GENERATION)),
         TOKENIZER: tokenizer,
     }
     return {name: record for name, record in found.items() if record}
@@ -223,7 +226,7 @@ def _ids(value: Any) -> list[int]:
 
 
 def _as_text(token: Any) -> Any:
-    """Older files describe a token as an object. tokenizer.json has the rest of what that says."""
+    """Return a token's text. Older files wrap it in an object, which tokenizer.json repeats."""
     if isinstance(token, list):
         return list(map(_as_text, token))
     return token.get("content", token) if isinstance(token, dict) else token

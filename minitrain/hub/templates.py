@@ -30,7 +30,7 @@ def default_template(start: str, end: str) -> str:
 
 
 class Template:
-    """It offers a template what `transformers` does. A failure is a `ValueError`."""
+    """A chat template, with the variables of `transformers`. It raises `ValueError`."""
 
     def __init__(self, source: str, special_tokens: dict[str, Any], today: date) -> None:
         self._sandbox = _Sandbox()

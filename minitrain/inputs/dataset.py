@@ -33,7 +33,8 @@ from minitrain.inputs.tokens import (
     write_stream,
 )
 
-KEYS_OF_A_RUN = {"format", "model", "train", "request"}  # a data set's config may have some too
+# A config.json with all of these keys is a run's. A data set's may have some of them.
+KEYS_OF_A_RUN = {"format", "model", "train", "request"}
 # The files that a published data set has beside its records.
 PAPERWORK = re.compile(
     r"(?i)(readme|licen[cs]e|notice|citation)([.-]\w+)*|dataset_(infos?|dict)\.json"
@@ -62,7 +63,7 @@ class DataFile:
         chat: ChatFormat,
         apart: str | None = None,
     ) -> None:
-        """A folder is read without the file or folder `apart`."""
+        """`flag` names the file in messages. A folder is read without what `apart` names."""
         _check_flags(flag, path, reading)
         self.flag, self.name = flag, "Python's standard library" if path is None else path
         self.tally, self.lost, self.notes = Tally(), Counter[str](), list[str]()
@@ -71,23 +72,26 @@ class DataFile:
         self._sources: list[tuple[Path, str, Iterator[str]]] = []  # each with its format and text
         self._text: Iterable[str] = [standard_library()] if path is None else []
         if path is not None:
-            with self._explaining():
-                self._look_at(Path(path), None if chat.old_rules else apart)
+            with self._as_user_errors():
+                self._open_all(Path(path), None if chat.old_rules else apart)
 
     @property
     def has_examples(self) -> bool:
         return bool(self._sources)
 
     def tokenize(self, whole: bool = False) -> None:
-        """A text that is read `whole`, and not at random, begins as the model's texts do."""
+        """Read all the data, and write its tokens to a temporary file.
+
+        A text that will be read `whole`, and not at random places, gets the model's start token.
+        """
         first = self._chat.tokenizer.start if whole else []
         self.tokens: Stream | WholeExamples
-        with self._explaining():
+        with self._as_user_errors():
             if self.has_examples:
                 self.tokens = WholeExamples(self._records(), self._chat)
             else:
                 self.tokens = write_stream(
-                    map(self._noted, self._text), self._chat.tokenizer, first
+                    map(self._count_lost, self._text), self._chat.tokenizer, first
                 )
                 if len(self.tokens) == len(first):
                     raise UserError(
@@ -101,6 +105,7 @@ class DataFile:
             self.notes.append(describe_lost(self.lost, self.name))
 
     def fitted(self, context: int) -> Stream | Examples:
+        """Return the tokens, with each example cut, divided or dropped if it is too long."""
         if isinstance(self.tokens, Stream):
             return self.tokens
         examples, self.tally = self.tokens.fitted(context)
@@ -110,8 +115,8 @@ class DataFile:
         self.notes += losses
         return examples
 
-    def _look_at(self, path: Path, apart: str | None) -> None:
-        """Tell records from text."""
+    def _open_all(self, path: Path, apart: str | None) -> None:
+        """Find out whether the path holds records or text, and prepare to read them."""
         if not path.is_dir():
             file_format, self._text = self._opened(path)
             self._sources = [(path, file_format, self._text)] if file_format else []
@@ -131,9 +136,7 @@ class DataFile:
             )
         encoding = self._reading.encoding
         self._sources = [(f, str(formats[f]), read_pieces(f, encoding)) for f in records]
-        self._text = read_pieces(
-            path, encoding, None, lambda f: is_no_data(f) or bool(formats.get(f))
-        )
+        self._text = read_pieces(path, encoding, lambda f: is_no_data(f) or bool(formats.get(f)))
 
     def _opened(self, file: Path) -> tuple[str | None, Iterator[str]]:
         """Return the format of a file's records, or None if it is text, and what it says."""
@@ -143,8 +146,8 @@ class DataFile:
         if (named := format_by_name(file)) is not None:
             return named, pieces
         head = next(pieces, "")
-        told = "csv" if self._reading.columns else None
-        return format_by_start(head) or told, chain([head] if head else [], pieces)
+        otherwise = "csv" if self._reading.columns else None  # only records have columns
+        return format_by_start(head) or otherwise, chain([head] if head else [], pieces)
 
     def _records(self) -> Iterator[tuple[str, Record]]:
         for place, row in chain.from_iterable(read_rows(*source) for source in self._sources):
@@ -152,15 +155,16 @@ class DataFile:
                 record = self._reader.read(row)
             except (ValueError, RecursionError) as error:
                 raise ValueError(f"{place}: {error}") from None
-            self._noted("".join(texts_of(record)))
+            self._count_lost("".join(texts_of(record)))
             yield place, record
 
-    def _noted(self, text: str) -> str:
+    def _count_lost(self, text: str) -> str:
+        """Count the characters that the tokenizer will lose, and pass the text on."""
         self.lost += self._chat.tokenizer.lost_in(text)
         return text
 
     @contextmanager
-    def _explaining(self) -> Iterator[None]:
+    def _as_user_errors(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
@@ -178,7 +182,7 @@ class DataFile:
 
 
 def context_for(files: Sequence[DataFile], usual: int, most: int | None) -> int:
-    """Return a context that cuts no example. The model takes at `most` so many tokens."""
+    """Return the `usual` context, or a longer one if an example needs it, up to the `most`."""
     wholes = (file.tokens for file in files if isinstance(file.tokens, WholeExamples))
     needed, place = max((examples.longest for examples in wholes), default=(0, ""))
     if most is not None and needed > most:
@@ -202,12 +206,14 @@ def describe_lost(lost: Counter[str], where: str) -> str:
 
 @dataclass(frozen=True)
 class Corpus:
+    """A run's data, in two parts: one to learn from, and one to tell whether that has worked."""
+
     name: str
     size: str  # in words
     training: Stream | Examples
     validation: Stream | Examples | None  # None if nothing can be spared
-    checksum: str
-    notes: list[str]
+    checksum: str  # a run resumes only on the same tokens
+    notes: list[str]  # to print before the first step
     kinds: set[type]  # of the records that are learned from
 
     @property
@@ -240,7 +246,7 @@ class Corpus:
 
 
 def make_corpus(data: DataFile, unseen: DataFile | None, chat: ChatFormat, context: int) -> Corpus:
-    """Without `unseen`, the last tenth of `data` is for validation."""
+    """Train on `data`, and validate on `unseen` or else on the last tenth of `data`."""
     whole = data.fitted(context)
     training, held_out = (whole, unseen.fitted(context)) if unseen else whole.split()
     if (
@@ -288,6 +294,7 @@ def make_corpus(data: DataFile, unseen: DataFile | None, chat: ChatFormat, conte
 def _not_trained_on(
     held_out: Stream | Examples, training: Stream | Examples
 ) -> Stream | Examples | None:
+    """Return what is left of `held_out` without the training data, or None if nothing is."""
     if isinstance(held_out, Examples) and isinstance(training, Examples):
         return held_out.without(training) or None
     if isinstance(held_out, Stream) and isinstance(training, Stream):
@@ -317,7 +324,10 @@ def _is_same(one: Path, other: Path) -> bool:
 
 
 def _is_our_output(path: Path) -> bool:
-    """With `--data .`, the text would otherwise change as soon as a run had written anything."""
+    """Tell whether this is a run, an export or our log.
+
+    We skip those, or with `--data .` the text would change as soon as a run had written anything.
+    """
     with suppress(OSError, UserError):
         if (path / "config.json").is_file():
             is_export = (path / "model.safetensors").exists()

@@ -32,17 +32,16 @@ ROLES = {
 }
 TOOLS = ("tools", "functions", "tool_calls", "function_call")
 
-# A key that was not read stops the run if it has one of these names, or if it holds a sentence.
+# A key that was not read is an error if it has one of these names, or if it holds a sentence.
 CONTENT = {*CHATS, *PROMPTS, *REPLIES, *DETAILS, *SYSTEMS, *THOUGHTS, "text", "content", "value"}
 CONTENT |= {"history", "choices", "options", "answers", "chosen", "rejected", "image", "images"}
-SENTENCE = re.compile(
-    r"\S\s+(?:\S+\s+){2}\S|[\u0e00-\u0eff\u3000-\u9fff]{8}"
-)  # some have no spaces
+# Four words, or eight characters of a script that has no spaces, such as Thai or Chinese.
+SENTENCE = re.compile(r"\S\s+(?:\S+\s+){2}\S|[\u0e00-\u0eff\u3000-\u9fff]{8}")
 # These only describe a record, however long they are.
 LABEL = re.compile(
     r"(.*[_ ])?(id|url|source|category|license|title|name|author|date|tags|labels?|meta(data)?)"
 )
-REPEATED = " (repeated)"
+REPEATED = " (repeated)"  # added to a key that comes twice in a row
 
 Row = dict[str, Any]
 
@@ -61,7 +60,7 @@ Record = Chat | Completion | str
 
 
 def as_row(pairs: Iterable[tuple[str, Any]]) -> Row:
-    """Keys are compared without case or padding. One that comes twice keeps both its values."""
+    """Make a row with stripped, lower-case keys. One that comes twice keeps both its values."""
     row: Row = {}
     for spelled, value in pairs:
         key = spelled.strip().lower()
@@ -81,7 +80,10 @@ def texts_of(value: Any) -> Iterator[str]:
 
 
 class RecordReader:
-    """`columns` is the flag of that name. A row that cannot be read whole is a `ValueError`."""
+    """Turns rows into records. A row with content that would be lost is a `ValueError`.
+
+    `columns` is the text of `--columns`. `old_rules` is for resuming a run of format 2 or 3.
+    """
 
     def __init__(self, columns: str | None = None, old_rules: bool = False) -> None:
         self._columns, self._old_rules = _parse_columns(columns), old_rules
@@ -138,6 +140,7 @@ class RecordReader:
         return chosen
 
     def _exchange(self, row: Row, shape: tuple[str, ...]) -> Chat | Completion:
+        """Read a list of messages, or a prompt with its reply. `shape` has their keys."""
         system = next((_take(row, key) for key in SYSTEMS if row.get(key)), "")
         given = 0  # the first so many turns are only there to be read
         if len(shape) == 1:
@@ -208,6 +211,7 @@ class RecordReader:
 
 
 def _parse_columns(flag: str | None) -> dict[str, list[str]]:
+    """Turn "prompt=a,prompt=b,reply=c" into {"prompt": ["a", "b"], "reply": ["c"]}."""
     columns: dict[str, list[str]] = {}
     if flag is None:
         return columns
@@ -224,7 +228,7 @@ def _parse_columns(flag: str | None) -> dict[str, list[str]]:
 
 
 def _as_format_3_read_it(row: Row) -> Row:
-    """A run resumes only on the same tokens, and those of formats 2 and 3 read fewer keys."""
+    """Keep only the keys that a run of format 2 or 3 read, which must resume on the same tokens."""
     shapes = [("messages",), ("conversations",), *PAIRS[:2], ("text",)]
     keys = next((keys for keys in shapes if row.keys() >= set(keys)), ())
     if "instruction" in keys or ("prompt" in keys and row.get("system")):
@@ -253,6 +257,7 @@ def _take(holder: Row, key: str) -> str:
 
 
 def _take_switch(turn: Row, key: str) -> bool:
+    """Take out a key such as "loss", and tell whether it lets the reply be learned."""
     value = turn.pop(key, None)
     if value not in (None, 0, 1, "0.0", "1.0"):
         raise ValueError(f'its "{key}" is {_brief(value)}, not 0 or 1, or true or false')

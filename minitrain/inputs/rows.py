@@ -33,7 +33,7 @@ def format_by_name(path: Path) -> str | None:
 
 
 def format_by_start(text: str) -> str | None:
-    """A pipe has no suffix, and Excel calls its TSV a .txt. Their records are no text either."""
+    """Tell records by their beginning. A pipe has no suffix, and Excel calls its TSV a .txt."""
     if OPENING.match(text):
         return "json"
     header = text[:1000].lstrip().partition("\n")[0].lower()
@@ -57,7 +57,7 @@ def read_rows(path: Path, file_format: str, pieces: Iterator[str]) -> Iterator[t
 
 
 def _json(pieces: Iterator[str]) -> Rows:
-    """`json.loads` would not say where a record began, so we take one value at a time."""
+    """Read JSON Lines, or one array, a value at a time. `json.loads` would not give the lines."""
     # A number keeps its spelling: 1.50 is not 1.5. pandas writes NaN for a missing value.
     decoder = json.JSONDecoder(
         object_pairs_hook=as_row, parse_float=str, parse_constant=lambda _: None
@@ -100,7 +100,7 @@ def _invalid(error: json.JSONDecodeError, start: int, line: int) -> BadRow:
 
 
 def _table(pieces: Iterable[str], file_format: str) -> Rows:
-    """The first line names the columns, and shows what separates them."""
+    """Read a CSV or a TSV. Its first line names the columns, and shows what separates them."""
     lines = enumerate(_lines(pieces), start=1)
     skipped, first = next(((n - 1, text) for n, text in lines if text.strip()), (0, ""))
     if re.fullmatch(r"sep=.\n", first):  # a hint for Excel

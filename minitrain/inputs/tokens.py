@@ -25,17 +25,17 @@ from minitrain.hub.tokenizer import Tokenizer, decode_as_they_come
 from minitrain.inputs.records import Completion, Record
 
 SAMPLE = 1024  # tokens of one text that are looked for in another
-SEARCHED = 1 << 24  # bytes at once
-SHOWN = 1200  # characters of an example
+SEARCHED = 1 << 24  # bytes that are searched at once
+SHOWN = 1200  # characters of an example that are printed
 
 
 @dataclass(frozen=True)
 class Stream:
-    """Some of a file's tokens. `Examples` has the same methods."""
+    """A running text: the tokens of a file from `start` to `end`."""
 
     file: ScratchFile
     dtype: torch.dtype
-    unit: str
+    unit: str  # "bytes" or "tokens"
     checksum: str  # of the whole file
     start: int
     end: int
@@ -67,7 +67,7 @@ class Stream:
         )
 
     def steps_per_epoch(self, size: int, context: int) -> float:
-        """Windows are drawn at random, so an epoch is just as many tokens as there are."""
+        """Count the steps that read as many tokens as there are. They read at random places."""
         return len(self) / (size * context)
 
     def training_batch(self, size: int, context: int, seed: int, step: int) -> Batch:
@@ -96,11 +96,11 @@ def write_stream(pieces: Iterable[str], tokenizer: Tokenizer, first: list[int]) 
 
 @dataclass(frozen=True, eq=False)
 class Examples:
-    """Some of a file's examples. `Stream` has the same methods."""
+    """Some of the examples in a file. Each is one sequence of a batch."""
 
     file: ScratchFile  # pairs of int32: a token, and whether it is a target
     checksum: str  # of all the file's examples
-    rows: NDArray[np.int64]  # for each example: its first token, its length, and its targets
+    rows: NDArray[np.int64]  # (examples, 3): where each starts, its length, and its target count
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -190,7 +190,10 @@ class _Entry(NamedTuple):
 
 
 class WholeExamples:
-    """Records, which come with their places, tokenized before the context has been chosen."""
+    """All the records as tokens, still uncut, since the context may depend on the longest.
+
+    Each record comes with its place, such as "a.jsonl, line 3", for messages.
+    """
 
     def __init__(self, records: Iterable[tuple[str, Record]], chat: ChatFormat) -> None:
         self.kinds: set[type] = set()  # of the records
@@ -215,6 +218,7 @@ class WholeExamples:
         return max(needs, key=itemgetter(0), default=(0, ""))
 
     def fitted(self, context: int) -> tuple[Examples, Tally]:
+        """Return the examples as they fit this context, and an account of those that did not."""
         checksum, tally, rows = hashlib.sha256(), Tally(), []
         for entry in self._entries:
             for start, length in self._parts_that_fit(entry, context, tally):
@@ -225,6 +229,7 @@ class WholeExamples:
         return Examples(self._file, checksum.hexdigest(), table), tally
 
     def _parts_that_fit(self, entry: _Entry, context: int, tally: Tally) -> list[tuple[int, int]]:
+        """Return the start and the length of each example that a record becomes."""
         place, start, length, is_text = entry
         if length == 0:
             tally.no_reply.append(place)
@@ -246,6 +251,7 @@ def _read(file: ScratchFile, start: int, length: int) -> NDArray[np.int32]:
 
 
 def _encoded(record: Record, chat: ChatFormat) -> NDArray[np.int32]:
+    """Return (length, 2): each token, and whether it is a target."""
     if isinstance(record, str):
         tokens = chat.encode_text(record)
         return np.stack([tokens, np.ones_like(tokens)], axis=1)

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
-from mixed_products import as_on_a_gpu
+from mixed_matmul import as_on_a_gpu
 from support import Spy, assert_close, assert_same_bits, assert_same_in_float64, seeds
 
 import minitrain as mt

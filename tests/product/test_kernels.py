@@ -154,7 +154,7 @@ def test_the_chunked_loss_asks_a_card_only_for_products_that_it_has(
 
     monkeypatch.setattr(torch.Tensor, "is_cuda", True)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: card)
-    monkeypatch.setattr(chunked_loss, "product", multiply)
+    monkeypatch.setattr(chunked_loss, "matmul", multiply)
     hidden, weight = (torch.randn(n, 8, dtype=dtype, requires_grad=True) for n in (5, 7))
     mt.chunked_cross_entropy(hidden, weight, torch.arange(5)).backward()
     assert asked == {in_products}

@@ -13,6 +13,7 @@ from support import ROOT, assert_same_bits
 from transformers import AutoModelForCausalLM
 
 import minitrain as mt
+from minitrain.hub.loading import empty_model, initialiser, load_model
 from minitrain.trainer.checkpoint import Checkpoint
 from minitrain.trainer.pretrained import Pretrained
 from minitrain.trainer.run_folder import RunFolder
@@ -96,7 +97,10 @@ def test_peft_loads_the_adapter_and_gives_the_same_logits(minitrain, tiny, archi
                 layer.weight.data = decoded.T if architecture == "gpt2" else decoded
     before = base(TOKENS).logits
     theirs = peft.PeftModel.from_pretrained(base, "adapter")(TOKENS).logits
-    ours = Pretrained("run").weights().unmerged_model(Pretrained("run").config, "cpu")(TOKENS)
+    weights = (source := Pretrained("run")).weights()
+    unmerged = empty_model(source.config, 2, weights.quantize)
+    load_model(unmerged, initialiser(unmerged, weights.base.fill, weights.adapter.fill))
+    ours = unmerged(TOKENS)
     assert (theirs - before).abs().max() > 0.01  # peft only warns of a name that it does not know
     if architecture == "llama":
         assert_same_bits(ours, theirs)

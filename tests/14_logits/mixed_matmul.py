@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from minitrain import chunked_loss
 
 
-class MixedProducts(TorchDispatchMode):
+class MixedMatmul(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         if op is not torch.ops.aten.addmm.dtype_out:
             return op(*args, **(kwargs or {}))
@@ -21,5 +21,5 @@ class MixedProducts(TorchDispatchMode):
 
 @contextmanager
 def as_on_a_gpu():
-    with patch.object(chunked_loss, "has_mixed_products", return_value=True), MixedProducts():
+    with patch.object(chunked_loss, "has_mixed_matmul", return_value=True), MixedMatmul():
         yield
