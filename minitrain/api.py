@@ -11,8 +11,8 @@ from minitrain.measure.memory import measure_memory
 from minitrain.measure.timeline import record_timeline
 from minitrain.measure.traffic import measure_traffic
 from minitrain.model import GPT, GPTConfig
+from minitrain.offload.offloaded import Offloaded
 from minitrain.offload.step_in_backward import step_in_backward
-from minitrain.offload.wrapper import Offloaded
 from minitrain.optim import AdamW, clip_grad_norm_
 from minitrain.parallel.data_parallel import DataParallel
 from minitrain.parallel.lockstep import OutOfStepError

@@ -10,7 +10,6 @@ So do three of the pages in `simple/`, which import nothing from this package.
 `optim.py`, `pieces.py` and `rounding.py` name the `_foreach` operations, which take lists.
 """
 
-import importlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -93,11 +92,6 @@ def onednn_supports(dtype: torch.dtype) -> bool:
     return torch.ops.mkldnn._is_mkldnn_fp16_supported()
 
 
-def set_version(tensor: Tensor, version: int) -> None:
-    """Hide an in-place change from autograd, as a write through `.data` would have."""
-    torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))
-
-
 def holders_of(storage: torch.UntypedStorage) -> int:
     """Count the tensors that share a storage, in Python and in C++."""
     return torch._C._storage_Use_Count(storage._cdata)
@@ -118,12 +112,23 @@ will_engine_execute_node = torch._C._will_engine_execute_node
 DisableTorchFunctionSubclass = torch._C.DisableTorchFunctionSubclass
 
 
-def admit_to_compiled_code(subclass: type[Tensor]) -> None:
-    """The first run of a compiled function fails on any subclass that is not on this list."""
-    importlib.import_module("torch._dynamo")  # first, or the next import goes in a circle
-    runtime: Any = importlib.import_module("torch._functorch._aot_autograd.runtime_wrappers")
-    if subclass not in (known := getattr(runtime, "HANDLED_TYPES", ())):
-        runtime.HANDLED_TYPES = (*known, subclass)
+class _TrueBelowTorchFunction:
+    def __bool__(self) -> bool:
+        return not torch._C._is_torch_function_enabled()
+
+
+class CompilableSubclass(Tensor):
+    """A base for subclasses of `Tensor` that may be passed to compiled code.
+
+    The first run of a compiled function refuses every subclass but those of `nn.Parameter`. It
+    asks from a dispatch mode, where `__torch_function__` is off, so only there do we pass for one.
+    """
+
+    _is_param: Any = _TrueBelowTorchFunction()  # what `isinstance(x, nn.Parameter)` looks at
+
+
+# On a GPU, an `nn.LSTM` calls this to move its weights into one buffer of its own.
+flatten_rnn_weights = torch._cudnn_rnn_flatten_weight
 
 
 def gradient_hooks(parameter: Tensor) -> dict[int, Any]:

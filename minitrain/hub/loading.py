@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from minitrain import lora
 from minitrain.hub.architectures import Model, ModelConfig, architecture_of
 from minitrain.hub.weights import Weights
-from minitrain.parallel.materialise import Init
+from minitrain.parallel.full_state import Init
 from minitrain.quantized import nf4
 
 

@@ -9,46 +9,158 @@ are complete. So the timetable in parallel/schedule.py stays, and only the desti
     step          on this rank's shards          on one piece of the file at a time
 
 With several ranks, both happen: each rank's file holds its own shards.
+
+ZeRO-Infinity: https://arxiv.org/abs/2104.07857
 """
 
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from copy import deepcopy
-from typing import Any
+from functools import partial
+from os import PathLike
+from pathlib import Path
+from types import MethodType
+from typing import Any, Literal, NoReturn, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from minitrain.offload.disk import File, OnDisk
+from minitrain.offload.disk import File, OnDisk, ReadAhead
 from minitrain.offload.step_in_backward import step_only
+from minitrain.parallel.backward_pass import in_backward
 from minitrain.parallel.collectives import add_up, start_all_gather
-from minitrain.parallel.guards.delivery import have_post_accumulate_hooks
-from minitrain.parallel.shard import is_offloaded
-from minitrain.parallel.strides import in_memory_order
+from minitrain.parallel.full_state import Init
+from minitrain.parallel.gradient_hooks import have_post_accumulate_hooks
+from minitrain.parallel.shard import check_element_wise, element_wise_only, is_offloaded
+from minitrain.parallel.sharded import Sharded
 from minitrain.parallel.transfer import Transfer
 from minitrain.parallel.unit import Gradients, Unit
 from minitrain.pieces import pieces
 
 Files = dict[str, File]  # one for each kind of tensor. It opens a new one when it is asked for it.
+AnyOptimizer = TypeVar("AnyOptimizer", bound=Optimizer)
+
+
+class Offloaded(Sharded):
+    """Keep the weights and gradients of `module` in files in `folder`, and read a unit at a time.
+
+    It is `Sharded` at stage 3, whose other arguments it shares, and it needs no ranks. Pass the
+    optimizer through `offload`, and its state goes to the disk as well.
+
+    Outside forward and backward, a parameter holds only NaN, and its `.grad` is an `OnDisk`. Read
+    and set the weights with `full_state_dict` and `load_full_state_dict`.
+    """
+
+    _needs_ranks = False
+
+    def __init__(
+        self,
+        module: nn.Module,
+        units: Iterable[nn.Module],
+        folder: str | PathLike[str],
+        compute_dtype: torch.dtype | None = None,
+        reduction: Literal["mean", "sum"] = "mean",
+        init: Init | None = None,
+        device: torch.device | str = "cpu",
+        cast_inputs: bool = True,
+    ) -> None:
+        self.files: Files = defaultdict(partial(File, Path(folder)))
+        self.files["weight"]  # a folder that will not do fails here, before the module is changed
+        self._read_ahead = ReadAhead()
+        super().__init__(
+            module, units, 3, compute_dtype, reduction, None, init, device, cast_inputs
+        )
+        in_order: list[Any] = self._units
+        for index, unit in enumerate(in_order):
+            unit.previous, unit.following = (
+                in_order[index - 1],
+                in_order[(index + 1) % len(in_order)],
+            )
+        for holder in module.modules():
+            if any(map(is_offloaded, holder.parameters(recurse=False))):
+                holder.register_state_dict_pre_hook(_refuse_state_dict)
+                holder.register_load_state_dict_pre_hook(_refuse_loading)
+
+    def offload(self, optimizer: AnyOptimizer) -> AnyOptimizer:
+        """Make an element-wise optimizer step on the files, and keep its state there. Return it."""
+        check_element_wise(optimizer)
+        if getattr(optimizer, "minds_places", False):
+            raise TypeError(f"{type(optimizer).__name__} cannot step on the files: use AdamW")
+        files = self.files
+
+        def step_on_piece() -> None:
+            with element_wise_only(optimizer):
+                type(optimizer).step(optimizer)
+
+        def step(optimizer: Optimizer, closure: Callable[[], Any] | None = None) -> Any:
+            loss = closure() if closure else None
+            step_piece_by_piece(optimizer, step_on_piece, files)
+            return loss
+
+        optimizer.step = MethodType(step, optimizer)  # type: ignore[method-assign]
+        for shard in filter(is_offloaded, list(optimizer.state)):
+            optimizer.state[shard] = move_state_to(files, optimizer.state[shard], shard)
+        return optimizer
+
+    def _make_unit(self, *args: Any) -> Unit:
+        return OffloadedUnit(self.files, self._read_ahead, *args)
+
+    def _read(self, source: Any) -> Tensor:
+        source = source.on_disk if is_offloaded(source) else source
+        return source.read() if isinstance(source, OnDisk) else source.detach()
+
+    @torch.no_grad()
+    def _load(self, shards: dict[str, Tensor]) -> None:
+        for name, tensor in self.module.state_dict(keep_vars=True).items():
+            if is_offloaded(tensor):
+                tensor.on_disk[:] = shards[name]
+            else:
+                tensor.copy_(shards[name])
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "an offloaded model cannot be copied or pickled: take its full_state_dict()"
+        )
 
 
 class OffloadedUnit(Unit):
     """A unit whose shards are in files. A shard's `on_disk` has its values."""
 
     shards: list[Any]
+    # The units that probably run just before and after this one in forward.
+    previous: "OffloadedUnit"
+    following: "OffloadedUnit"
 
-    def move_to(self, files: Files) -> None:
+    def __init__(self, files: Files, read_ahead: ReadAhead, *args: Any) -> None:
         """Write the shards out, and set room aside for their gradients."""
+        super().__init__(*args)
+        self.read_ahead = read_ahead
         self.gradients = {shard: OnDisk(files["gradient"], shard) for shard in self.shards}
         for shard in self.shards:
-            shard.on_disk = put_on_disk(shard, files["weight"])
+            shard.on_disk, shard.is_whole = put_on_disk(shard, files["weight"]), False
             # One number, repeated to the old shape. NaN cannot be taken for a real weight.
             nothing = torch.nan if shard.is_floating_point() else 0
             shard.data = shard.new_full((), nothing).expand(shard.shape)
+        self.version_in_memory = super().version  # of those NaNs, which nobody may write to
 
     @property
     def version(self) -> int:
         return sum(shard.on_disk.writes for shard in self.shards)
+
+    def gather(self) -> None:
+        if super().version != self.version_in_memory:
+            raise RuntimeError(
+                f"a weight of {self.name} was written to, but its values are on the disk: set "
+                "them before Offloaded, or with load_full_state_dict"
+            )
+        super().gather()
+
+    def start_gather(self) -> Transfer:
+        transfer = super().start_gather()
+        guess = self.previous if in_backward() else self.following  # a wrong one costs only time
+        self.read_ahead.start([shard.on_disk for shard in guess.shards])
+        return transfer
 
     @torch.no_grad()
     def gather_into(self, flat: Tensor, what: str) -> Transfer:
@@ -61,7 +173,7 @@ class OffloadedUnit(Unit):
         if self.layout.world_size == 1:  # nothing travels, so no buffer is needed
             for index, (shard, gradient) in enumerate(zip(self.shards, gradients, strict=True)):
                 if gradient is not None:
-                    term = in_memory_order(self.layout, index, gradient.to_dense())
+                    term = self.layout.flatten(index, gradient.to_dense())
                     self.add_to_gradient(shard, [term])
         else:
             chunks, used = self.start_reduce(gradients, dtype).wait()
@@ -87,6 +199,9 @@ class OffloadedUnit(Unit):
             shard.grad = total.view(shard.shape)
         else:
             shard.stand_in = total  # `.grad` shows this, which need not be a tensor
+
+    def await_gradient(self, shard: Tensor) -> bool:
+        return isinstance(shard.grad, Tensor)
 
 
 def step_piece_by_piece(optimizer: Optimizer, step: Callable[[], Any], files: Files) -> None:
@@ -142,3 +257,12 @@ def _read(source: Any, piece: slice) -> Tensor:
     """A piece keeps its shard's `dim()`, by which some optimizers choose what to do."""
     values = source.flatten()[piece]
     return values.view(*source.shape[:-1], len(values)) if source.shape else values.view(())
+
+
+def _refuse_state_dict(_module: nn.Module, _prefix: str, keep_vars: bool) -> None:
+    if not keep_vars:
+        raise RuntimeError("the weights are on the disk: call Offloaded's full_state_dict()")
+
+
+def _refuse_loading(*_: Any) -> NoReturn:
+    raise RuntimeError("the weights are on the disk: call Offloaded's load_full_state_dict()")

@@ -3,8 +3,8 @@
 from torch import Tensor
 
 from minitrain.parallel.collectives import ReduceScatter, add_up, start_all_gather
-from minitrain.parallel.layout import Layout as Layout  # offered under this module's name
-from minitrain.parallel.strides import StridedLayout
+from minitrain.parallel.group import rank_and_count
+from minitrain.parallel.layout import Layout
 
 
 class Bucket:
@@ -12,7 +12,7 @@ class Bucket:
 
     def __init__(self, name: str, parameters: list[Tensor], mean: bool) -> None:
         self.name, self.parameters, self.mean = name, parameters, mean
-        self.layout = StridedLayout(parameters)
+        self.layout = Layout(parameters, *rank_and_count())
 
     def scatter(self) -> None:
         """Move the gradients into one buffer, and start sending chunk r of it to rank r."""

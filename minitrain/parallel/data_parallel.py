@@ -12,9 +12,9 @@ from torch.autograd.graph import get_gradient_edge
 from minitrain.marks import master_of
 from minitrain.parallel.backward_pass import after_backward
 from minitrain.parallel.bucket import Bucket, fill_buckets
-from minitrain.parallel.checks import check_wrapping
 from minitrain.parallel.collectives import broadcast_
 from minitrain.parallel.guards.replicas import Replicas
+from minitrain.parallel.structure import check_wrapping
 
 BUCKET_BYTES = 4_000_000
 

@@ -21,11 +21,17 @@ ALIGNMENT = 16
 
 
 class Layout:
-    def __init__(self, shapes: Sequence[torch.Size], rank: int, world_size: int) -> None:
-        self.shapes, self.rank, self.world_size = shapes, rank, world_size
-        self.spans: list[tuple[int, int]] = []
+    """Where `parameters` lie in a flat buffer, and which of their elements `rank` owns."""
+
+    def __init__(self, parameters: Sequence[Tensor], rank: int, world_size: int) -> None:
+        self.rank, self.world_size = rank, world_size
+        self.shapes = [parameter.shape for parameter in parameters]
+        # Kernels are chosen by a weight's strides, so a `channels_last` convolution must stay so.
+        # `empty_like` keeps the order of the dimensions, and closes any gaps between elements.
+        self.strides = [torch.empty_like(p, device="meta").stride() for p in parameters]
+        self.spans: list[tuple[int, int]] = []  # where each parameter starts and ends
         end = 0
-        for shape in shapes:
+        for shape in self.shapes:
             start = ALIGNMENT * math.ceil(end / ALIGNMENT)
             end = start + shape.numel()
             self.spans.append((start, end))
@@ -42,14 +48,14 @@ class Layout:
             if tensor is None:
                 slot.zero_()
             else:
-                slot.copy_(tensor)
+                slot.copy_(tensor.to_dense())  # an embedding's gradient may be sparse
         return flat
 
     def unflatten(self, flat: Tensor) -> list[Tensor]:
         """View the buffer as whole parameters."""
         elements = flat.view(-1)
         pieces = (elements[a:b] for a, b in self.spans)
-        return [piece.view(shape) for piece, shape in zip(pieces, self.shapes, strict=True)]
+        return list(map(Tensor.as_strided, pieces, self.shapes, self.strides))
 
     def shards(self, chunk: Tensor) -> list[Tensor]:
         """View this rank's chunk as shards."""
@@ -58,7 +64,17 @@ class Layout:
         return list(map(_with_ndim_of, self.shapes, pieces))
 
     def own_shards(self, flat: Tensor) -> list[Tensor]:
+        """View this rank's shards in the whole buffer."""
         return self.shards(flat[self.rank])
+
+    def start_of_shard(self, index: int) -> int:
+        """Count the elements of parameter `index` that earlier ranks own."""
+        return max(self.rank * self.shard_size - self.spans[index][0], 0)
+
+    def flatten(self, index: int, whole: Tensor) -> Tensor:
+        """Flatten a tensor with the shape of parameter `index`, in the order of the buffer."""
+        stride = self.strides[index]
+        return whole.permute(sorted(range(whole.dim()), key=lambda dim: -stride[dim])).flatten()
 
 
 def _with_ndim_of(shape: torch.Size, piece: Tensor) -> Tensor:

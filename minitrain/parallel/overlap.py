@@ -1,6 +1,8 @@
 """The tuning of `Sharded`: transfers begun earlier and awaited later, in reused memory.
 
 Nothing here changes the arithmetic, so the results are those of the plain `Unit`, bit for bit.
+
+The prefetch and the overlapped reduction are FSDP's: https://arxiv.org/abs/2304.11277
 """
 
 from dataclasses import dataclass
@@ -15,6 +17,7 @@ from minitrain.parallel.forecast import Forecast
 from minitrain.parallel.pool import CAN_LEND, MeteredPool
 from minitrain.parallel.transfer import Transfer
 from minitrain.parallel.unit import ROOT, Gradients, Unit
+from minitrain.torch_internals import disable_compiler
 
 
 @dataclass(frozen=True)
@@ -84,12 +87,14 @@ class Overlap:
             (unit, reduce_scatter), self.reducing = self.reducing, None
             unit.finish_reduce(reduce_scatter)
 
+    @disable_compiler
     def begin_forward(self, *_: Any) -> None:
         if not in_backward():  # drop whatever an exception has left unfinished
             self.settle_guess()
             self.free_behind()
             self.forward.current, self.backward.current, self.reducing = [], [], None
 
+    @disable_compiler
     def end_forward(self, *_: Any) -> None:
         if not in_backward():
             self.settle_guess()
@@ -110,6 +115,12 @@ class TunedUnit(Unit):
         # The root unit is gathered for the whole pass, so it has no memory to share with others.
         self.pool = None if self.name == ROOT else overlap.pool
         self.arriving: Transfer | None = None
+
+    @property
+    def is_readable(self) -> bool:
+        # Backward must still ask for weights that were kept, or another unit's gather frees them.
+        is_only_kept = self in self.overlap.behind and in_backward()
+        return super().is_readable and self.arriving is None and not is_only_kept
 
     def gather(self) -> None:
         self.overlap.make_way_for(self)
@@ -145,6 +156,10 @@ class TunedUnit(Unit):
         if self.pool:
             self.pool.take_back(reduce_scatter.chunks.untyped_storage())
             self.pool.take_back(reduce_scatter.inbox.untyped_storage())
+
+    def await_gradient(self, shard: Tensor) -> bool:
+        self.overlap.finish_reduction()
+        return super().await_gradient(shard)
 
     def allocate(self) -> None:
         if self.pool:

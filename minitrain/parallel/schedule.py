@@ -8,19 +8,27 @@ of the autograd node that links the shards to the full weights ends it. The time
 at every stage. Below stage 3, releasing keeps the weights, and most gathers find nothing to do.
 """
 
-import sys
+import itertools
 import weakref
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from minitrain.nested import map_tensors
+from minitrain.nested import map_tensors, tensors_in
 from minitrain.parallel.backward_pass import after_backward, clean_up_after_backward, in_backward
-from minitrain.parallel.checks import check_backward, check_output
-from minitrain.parallel.guards.delivery import delivered, have_gradient_hooks
+from minitrain.parallel.full_weight import BufferGuard
+from minitrain.parallel.gradient_hooks import (
+    delay_post_accumulate_hooks,
+    have_gradient_hooks,
+    is_wanted,
+    run_gradient_hooks,
+)
+from minitrain.parallel.structure import Structure
 from minitrain.parallel.unit import Unit
+from minitrain.torch_internals import disable_compiler, tree_leaves
 
 
 class Call(NamedTuple):
@@ -33,26 +41,45 @@ class Call(NamedTuple):
 
 
 class Schedule:
-    """Keep each unit gathered just while its module computes."""
+    """Keep each unit gathered just while its module computes. A module may have several.
 
-    def __init__(self, model: nn.Module, units: dict[nn.Module, Unit]) -> None:
-        self.units = list(units.values())
-        self.clock = iter(range(sys.maxsize))
+    The forward hooks move memory in ways that `torch.compile` cannot follow, so it skips them.
+    """
+
+    def __init__(self, model: nn.Module, units: Sequence[tuple[nn.Module, Unit]]) -> None:
+        self.units = [unit for _, unit in units]
+        self.guards = {unit: BufferGuard(unit) for unit in self.units}
+        self.structure = Structure(model, "Sharded")
+        self.in_model = False  # inside the whole model's forward
+        self.clock = itertools.count()
         self.calls: dict[Unit, Call] = {}  # each unit's latest forward
         # A unit that is called twice reuses these, so autograd sums its gradients for us.
         self.full_weights: dict[Unit, tuple[Tensor, ...]] = {}
         self.held: dict[Unit, Call] = {}  # the calls that backward is working on
-        for module, unit in units.items():
+        for module, unit in units:
             module.register_forward_pre_hook(partial(self.before_forward, unit), prepend=True)
             module.register_forward_hook(partial(self.after_forward, unit), always_call=True)
-        model.register_forward_pre_hook(self.new_graph, prepend=True)
+        model.register_forward_pre_hook(self.before_model, prepend=True)
+        model.register_forward_hook(self.after_model, always_call=True)
 
-    def new_graph(self, *_: Any) -> None:
-        # A user's hook on a gradient must see its total over all the forwards in one loss.
+    @disable_compiler
+    def before_model(self, *_: Any) -> None:
+        if not in_backward():
+            self.structure.check()
+        self.in_model = True
+        # Start a new graph. But a user's hook on a gradient must see its total over all the
+        # forwards in one loss.
         kept = self.full_weights.items()
         self.full_weights = {unit: w for unit, w in kept if have_gradient_hooks(unit.shards)}
 
+    @disable_compiler
+    def after_model(self, *_: Any) -> None:
+        self.in_model = False
+
+    @disable_compiler
     def before_forward(self, unit: Unit, *_: Any) -> None:
+        if not (self.in_model or in_backward()):  # the unit is called by itself
+            self.structure.check()
         if unit not in self.held:  # a recomputation during backward finds it gathered already
             self.gather(unit)
         # A unit may have been frozen or unfrozen since its last call.
@@ -61,13 +88,16 @@ class Schedule:
             self.full_weights[unit] = _AllGather.apply(self, unit, *unit.shards)
         weights = self.full_weights.get(unit) or tuple(unit.layout.unflatten(unit.flat))
         unit.install(weights)
-        self.calls[unit] = Call(unit, weights, unit.version, next(self.clock))
+        self.calls[unit] = call = Call(unit, weights, unit.version, next(self.clock))
+        self.guards[unit].begin_forward(weights, call.version)
 
+    @disable_compiler
     def after_forward(self, unit: Unit, _module: nn.Module, _inputs: Any, output: Any) -> Any:
+        self.guards[unit].end_forward()
         output = map_tensors(partial(self.watch, unit), output)
         if unit not in self.held:
             unit.release()
-        check_output(unit.name, output)
+        _check_output(unit, output)
         return output
 
     def watch(self, unit: Unit, output: Tensor) -> Tensor:
@@ -82,7 +112,7 @@ class Schedule:
         return output
 
     def before_backward(self, call: Call, ended: int, _: Tensor) -> None:
-        check_backward(call.unit.name, weights_changed=call.version != call.unit.version)
+        call.unit.check_backward(call.version)
         # A frozen unit has no gradients whose arrival would release it, so do that here. Backward
         # runs in reverse order, so it is done with every call that began after this one ended.
         for later in list(self.held.values()):
@@ -94,6 +124,16 @@ class Schedule:
         self.held[call.unit] = call
         if call.unit.policy.stage == 1 and not any(w.requires_grad for w in call.weights):
             after_backward(self.reduce_leftovers)  # in case this backward reaches no trained unit
+
+    def after_gradients(self, unit: Unit, gradients: Sequence[Tensor | None]) -> None:
+        """End a unit's backward, now that its full gradients are complete."""
+        for shard in unit.shards:
+            delay_post_accumulate_hooks(shard, unit.await_gradient)
+        self.release(unit)
+        self.full_weights.pop(unit, None)
+        unit.take_gradients(list(map(run_gradient_hooks, unit.shards, gradients)))
+        if unit.policy.stage == 1:
+            after_backward(self.reduce_leftovers)
 
     def gather(self, unit: Unit) -> None:
         unit.gather()
@@ -107,11 +147,8 @@ class Schedule:
     def reduce_leftovers(self) -> None:
         """Reduce what stage 1 has kept for units that the last micro-batch did not use."""
         for unit in self.units:
-            unit.reduce_leftovers()
-
-    def __getstate__(self) -> dict[str, Any]:
-        """Leave autograd's graph out of a copy of the model."""
-        return {**vars(self), "calls": {}, "full_weights": {}, "held": {}}
+            if not unit.policy.accumulating and unit.has_unreduced:
+                unit.reduce_unreduced()
 
 
 class _AllGather(torch.autograd.Function):
@@ -136,9 +173,24 @@ class _AllGather(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[None, ...]:
-        ctx.schedule.release(ctx.unit())
-        ctx.schedule.full_weights.pop(ctx.unit(), None)
-        ctx.unit().take_gradients(delivered(ctx, ctx.unit(), gradients))
-        if ctx.unit().policy.stage == 1:
-            after_backward(ctx.schedule.reduce_leftovers)
+        unit, accumulators = ctx.unit(), [node for node, _ in ctx.next_functions]
+        wanted = [
+            gradient if is_wanted(shard, accumulator) else None
+            for shard, accumulator, gradient in zip(
+                unit.shards, accumulators, gradients, strict=True
+            )
+        ]
+        ctx.schedule.after_gradients(unit, wanted)
         return (None,) * (2 + len(gradients))  # the unit writes the shards' `.grad` itself
+
+
+def _check_output(unit: Unit, output: Any) -> None:
+    """Refuse an output in which we find no tensor to hook."""
+    if not torch.is_grad_enabled() or tensors_in(output):
+        return
+    for leaf in tree_leaves(output):
+        if not isinstance(leaf, (int, float, str, type(None))):
+            raise TypeError(
+                f"cannot find the tensors in the {type(leaf).__name__} that {unit.name} returned: "
+                "return them in a tuple, a list, a dict or a dataclass"
+            )

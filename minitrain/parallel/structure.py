@@ -1,4 +1,4 @@
-"""Noticing that a model has changed since it was wrapped.
+"""Checking a model when it is wrapped, and noticing that it has changed since.
 
 `DataParallel` and `Sharded` lay out their buffers for the parameters that they are given. One that
 is added later would never be averaged over the ranks, and one that is cast would no longer fit.
@@ -6,7 +6,35 @@ is added later would never be averaged over the ranks, and one that is cast woul
 
 from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor, nn
+
+from minitrain.parallel.group import peers
+from minitrain.parallel.shard import is_shard
+
+
+def check_wrapping(
+    module: nn.Module, reduction: str, may_be_meta: bool = False, needs_ranks: bool = True
+) -> None:
+    """Refuse a model, or a group of ranks, that neither wrapper can work with."""
+    if reduction not in ("mean", "sum"):
+        raise ValueError(f"reduction must be 'mean' or 'sum', not {reduction!r}")
+    if needs_ranks and not dist.is_initialized():
+        raise RuntimeError("there are no ranks: wrap the model under minitrain.launch or torchrun")
+    if dist.is_initialized() and "cpu:" not in dist.get_backend_config():
+        raise RuntimeError("ranks also talk on the CPU: use the backend 'cpu:gloo,cuda:nccl'")
+    for name, layer in module.named_modules():
+        renormalises = isinstance(layer, (nn.Embedding, nn.EmbeddingBag)) and layer.max_norm
+        if renormalises and peers():
+            raise ValueError(
+                f"max_norm makes each rank change other rows of {name or 'the embedding'}: "
+                "omit it, and normalise the rows that are looked up"
+            )
+    for name, parameter in [*module.named_parameters(), *module.named_buffers()]:
+        if is_shard(parameter):
+            raise ValueError("the model is sharded already")
+        if (parameter.is_meta and not may_be_meta) or nn.parameter.is_lazy(parameter):
+            raise ValueError(f"{name} has no values yet: fill it in first, or give Sharded an init")
 
 
 class Structure:

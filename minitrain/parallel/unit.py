@@ -6,22 +6,30 @@ decides what else the rank keeps:
     stage 1    the whole weights, and whole gradients during `no_sync`
     stage 2    the whole weights
     stage 3    nothing
+
+This file has what a unit can do. schedule.py says when.
+
+ZeRO: https://arxiv.org/abs/1910.02054    FSDP: https://arxiv.org/abs/2304.11277
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
 from minitrain.parallel.backward_pass import in_backward
 from minitrain.parallel.collectives import ReduceScatter, add_up, broadcast_, start_all_gather
-from minitrain.parallel.shard import make_shard
-from minitrain.parallel.strides import StridedLayout
+from minitrain.parallel.gradient_hooks import have_post_accumulate_hooks
+from minitrain.parallel.group import rank_and_count
+from minitrain.parallel.layout import Layout
+from minitrain.parallel.shard import Shard, make_shard, new_counter
 from minitrain.parallel.transfer import Transfer
+from minitrain.torch_internals import current_graph_task_id
 
 Places = list[tuple[nn.Module, str]]  # the attributes that hold a parameter: several, if it is tied
-Gradients = Sequence[Tensor | None]
+Gradients = Sequence[Tensor | None]  # one for each parameter of a unit, with its whole shape
 
 ROOT = "the root unit"
 
@@ -31,7 +39,8 @@ class Policy:
     """What the units of one model have in common."""
 
     stage: int
-    mean: bool
+    mean: bool  # or else the ranks' gradients are summed
+    masters: bool = False  # the shards that train are master weights, so in fp32 at least
     accumulating: bool = False  # inside `no_sync`
 
 
@@ -45,34 +54,58 @@ class Unit:
         compute_dtype: torch.dtype | None,
         policy: Policy,
     ) -> None:
-        self.name, self.policy = name, policy
-        self.shards, self.places = list(places), list(places.values())
-        self.dtype, self.device = self.shards[0].dtype, self.shards[0].device
-        self.layout = StridedLayout(self.shards)
-        self.unreduced: Gradients = []  # full gradients that stage 1 accumulates under `no_sync`
+        parameters = list(places)
+        self.name, self.policy, self.places = name, policy, list(places.values())
+        self.dtype, self.device = parameters[0].dtype, parameters[0].device  # of the shards
+        self.layout = Layout(parameters, *rank_and_count())
 
-        flat = self.layout.fill(self.layout.new_flat(self.dtype, self.device), self.shards)
+        flat = self.layout.fill(self.layout.new_flat(self.dtype, self.device), parameters)
         broadcast_(flat, f"copying rank 0's weights of {name}")
-        self.flat = flat.to(compute_dtype or self.dtype)
+        self.flat = flat.to(compute_dtype or self.dtype)  # (world size, shard size)
         self.gathered: int | None = None  # the shards' `version` when `flat` was last gathered
+
+        if policy.masters and parameters[0].requires_grad and self.dtype.itemsize < 4:
+            self.dtype = torch.float32
         # If the buffer is never freed and has the shards' type, they can be views of it.
-        as_views = policy.stage < 3 and self.flat is flat
-        for shard, piece in zip(self.shards, self.layout.own_shards(flat), strict=True):
-            shard.grad = None
+        as_views = policy.stage < 3 and self.flat is flat and flat.dtype == self.dtype
+        self.data_writes = new_counter()  # its version counts the writes through a shard's `.data`
+        self.shards: list[Shard] = []
+        for index, piece in enumerate(self.layout.own_shards(flat)):
             # Change the parameter in place, since an optimizer may already refer to it.
-            shard.data = piece if as_views else piece.clone()
-            make_shard(shard)
+            parameter = parameters[index]
+            is_whole = self.layout.world_size == 1 and piece.shape == parameter.shape
+            parameter.grad = None
+            parameter.data = piece.to(self.dtype, copy=not as_views)
+            self.shards.append(make_shard(parameter, is_whole, self.data_writes))
+            self.shards[index].start = self.layout.start_of_shard(index)
         if policy.stage == 3:
             self.flat.untyped_storage().resize_(0)
+
+        self.installed: Sequence[Tensor] = self.shards  # what the modules hold now
+        # The numbers of the latest backward pass that reduced, and that gave each shard a gradient.
+        self.reduced_in: int | None = None
+        self.used_in: dict[Tensor, int] = {}
+
+    # The weights: gather, install, release.
 
     @property
     def version(self) -> int:
         """A number that grows whenever a shard is changed in place."""
-        return sum(shard._version for shard in self.shards)
+        return sum(shard._version for shard in self.shards) + self.data_writes._version
 
     @property
     def is_stale(self) -> bool:
         return self.gathered != self.version
+
+    @property
+    def is_readable(self) -> bool:
+        """Whether a view of `flat` may be read now."""
+        return self.flat.untyped_storage().nbytes() > 0
+
+    @property
+    def is_installed(self) -> bool:
+        """Whether the modules hold full weights."""
+        return self.installed is not self.shards
 
     def gather(self) -> None:
         """Make sure that `flat` holds the whole parameters, as they are now."""
@@ -95,6 +128,11 @@ class Unit:
 
     def install(self, tensors: Sequence[Tensor]) -> None:
         """Make `tensors` the modules' parameters."""
+        if tensors is self.installed:
+            return
+        if not self.is_installed:
+            self.check_shards()
+        self.installed = tensors
         for tensor, places in zip(tensors, self.places, strict=True):
             for module, name in places:
                 module._parameters[name] = tensor  # type: ignore[assignment]
@@ -113,23 +151,39 @@ class Unit:
         self.flat.untyped_storage().resize_(0)
         self.gathered = None
 
+    # The gradients: accumulate, reduce.
+
     def take_gradients(self, gradients: Gradients) -> None:
         """Reduce-scatter this rank's full gradients, or accumulate them for later at stage 1."""
-        wait = self.policy.stage == 1 and self.policy.accumulating
-        if wait or self.unreduced:
-            totals = self.unreduced or [None] * len(gradients)
-            self.unreduced = [
-                total if gradient is None else add_up([gradient], self.dtype, onto=total)
-                for total, gradient in zip(totals, gradients, strict=True)
-            ]
-            self.reduce_leftovers()
+        can_wait = self.policy.stage == 1 and self.policy.accumulating
+        if can_wait and not have_post_accumulate_hooks(self.shards):  # a hook needs `.grad` now
+            self.accumulate(gradients)
+        elif self.has_unreduced:
+            self.accumulate(gradients)
+            self.reduce_unreduced()
         else:
             self.reduce(gradients, self.flat.dtype)
 
-    def reduce_leftovers(self) -> None:
-        if self.unreduced and not self.policy.accumulating:
-            gradients, self.unreduced = self.unreduced, []
-            self.reduce(gradients, self.dtype)
+    @property
+    def has_unreduced(self) -> bool:
+        return any(isinstance(shard.stand_in, Unreduced) for shard in self.shards)
+
+    def accumulate(self, gradients: Gradients) -> None:
+        """Add full gradients to this rank's own sums, and send nothing."""
+        for shard, gradient in zip(self.shards, gradients, strict=True):
+            # Even with no gradient here, since every rank must know that a reduction is due.
+            if shard.requires_grad and shard.stand_in is None:
+                shard.stand_in = Unreduced()
+            if gradient is not None:
+                shard.stand_in.total = add_up([gradient], self.dtype, onto=shard.stand_in.total)
+
+    def reduce_unreduced(self) -> None:
+        """Reduce the sums that `accumulate` has made."""
+        totals = []
+        for shard in self.shards:
+            totals.append(None if shard.stand_in is None else shard.stand_in.total)
+            shard.stand_in = None
+        self.reduce(totals, self.dtype)
 
     def reduce(self, gradients: Gradients, dtype: torch.dtype) -> None:
         """Add every rank's gradients to the shards' `.grad`. They travel as `dtype`."""
@@ -137,8 +191,8 @@ class Unit:
 
     def start_reduce(self, gradients: Gradients, dtype: torch.dtype) -> ReduceScatter:
         if self.policy.stage < 3 and not self.policy.accumulating:
-            # The optimizer steps next. It may write through `.data`, which does not raise the
-            # version counter, so gather again to be safe.
+            # The optimizer steps next. It may write in ways that raise no version counter, so
+            # gather again to be safe.
             self.gathered = None
         flat = self.layout.fill(self.new_flat(self.layout.world_size, dtype), gradients)
         inbox = self.new_flat(self.layout.world_size - 1, dtype)
@@ -148,20 +202,73 @@ class Unit:
 
     @torch.no_grad()
     def finish_reduce(self, reduce_scatter: ReduceScatter) -> None:
-        chunks, used = reduce_scatter.wait()
+        chunks, used = reduce_scatter.wait()  # each rank's gradient of our chunk
+        self.reduced_in = current_graph_task_id()
         pieces = zip(*map(self.layout.shards, chunks), strict=True)
         for shard, terms, is_used in zip(self.shards, pieces, used, strict=True):
             if not is_used:
                 continue  # None, unlike zero, tells the optimizer to leave the parameter alone
+            self.used_in[shard] = self.reduced_in
             if self.policy.mean:
                 mean = add_up(terms, self.dtype).div_(len(terms))
                 shard.grad = mean if shard.grad is None else shard.grad.add_(mean)
             else:
                 shard.grad = add_up(terms, self.dtype, onto=shard.grad)
 
+    def await_gradient(self, shard: Tensor) -> bool:
+        """Say whether the running backward pass has given `shard` a gradient, once that is in."""
+        if self.reduced_in != current_graph_task_id():
+            return not self.has_unreduced  # the loss used the shard itself, as a penalty may
+        return self.used_in.get(shard) == self.reduced_in
+
     def new_flat(self, count: int, dtype: torch.dtype) -> Tensor:
         """Allocate a buffer of `count` chunks."""
         return torch.empty(count, self.layout.shard_size, dtype=dtype, device=self.device)
+
+    # What a unit refuses.
+
+    def check_shards(self) -> None:
+        """Check that the modules still hold our shards, and that those which train are fit to."""
+        for shard, places in zip(self.shards, self.places, strict=True):
+            for module, name in places:
+                if module._parameters[name] is not shard:
+                    raise RuntimeError(
+                        f"the {name} of a {type(module).__name__} in {self.name} was replaced "
+                        "after Sharded. To set values, use load_full_state_dict"
+                    )
+            if self.policy.masters and self.dtype.itemsize < 4 and shard.requires_grad:
+                raise RuntimeError(
+                    f"a weight of {self.name} was unfrozen after Sharded, and has no master in "
+                    "fp32: unfreeze it first, or give Sharded the model in fp32"
+                )
+
+    def check_backward(self, version: int) -> None:
+        """Check that backward can go through a forward that ran at `version`."""
+        if version != self.version:
+            raise RuntimeError(f"a weight of {self.name} was changed between forward and backward")
+        if torch.is_grad_enabled():
+            raise RuntimeError("Sharded frees what a second derivative needs: omit create_graph")
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "a sharded model cannot be copied or pickled: call full_state_dict() on every rank, "
+            "and load that into a new model"
+        )
+
+
+class Unreduced:
+    """A full gradient that stage 1 adds up under `no_sync`. The shard's `.grad` shows this object.
+
+    So any `zero_grad` finds it and drops it, and nothing takes it for the finished gradient.
+    """
+
+    total: Tensor | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(
+            f"a gradient that no_sync has kept from being reduced has no {name}: run the last "
+            "backward outside no_sync. To drop the gradient, call zero_grad() with set_to_none"
+        )
 
 
 def _purpose() -> str:

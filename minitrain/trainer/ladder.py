@@ -13,7 +13,7 @@ from minitrain.errors import UserError
 from minitrain.hub.loading import trained_parameters
 from minitrain.hub.weights import TensorFiles, Weights, write_model
 from minitrain.inputs.dataset import Corpus
-from minitrain.parallel.materialise import Init
+from minitrain.parallel.full_state import Init
 from minitrain.ranks.launch import launch
 from minitrain.trainer.allocator import tune_allocator
 from minitrain.trainer.config import STOCHASTIC, TrainConfig, resolve

@@ -12,7 +12,7 @@ from minitrain.files import write_text
 from minitrain.flags import spelled
 from minitrain.hub.chat_format import ChatFormat
 from minitrain.hub.tokenizer import Bytes
-from minitrain.parallel.materialise import Init
+from minitrain.parallel.full_state import Init
 from minitrain.terminal import say
 from minitrain.trainer.compare import check_comparison
 from minitrain.trainer.config import TrainConfig, resolve

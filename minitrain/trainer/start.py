@@ -20,7 +20,7 @@ from minitrain.hub.tokenizer import Bytes, Tokenizer
 from minitrain.inputs.dataset import Corpus, DataFile, Reading, context_for, make_corpus
 from minitrain.inputs.records import Chat
 from minitrain.inputs.tokens import Examples
-from minitrain.parallel.materialise import Init
+from minitrain.parallel.full_state import Init
 from minitrain.trainer.checkpoint import Checkpoint, checkpoints_in, step_of
 from minitrain.trainer.config import AUTO, SHAPE, TrainConfig, resolve
 from minitrain.trainer.disk_use import check_disk

@@ -15,7 +15,7 @@ def laid_out(shapes, nproc):
     full_weights = [
         100.0 * i + torch.arange(shape.numel()).view(shape) for i, shape in enumerate(shapes)
     ]
-    layouts = [Layout(shapes, rank, nproc) for rank in range(nproc)]
+    layouts = [Layout(full_weights, rank, nproc) for rank in range(nproc)]
     flat = layouts[0].fill(torch.full((nproc, layouts[0].shard_size), -1.0), full_weights)
     return full_weights, flat, [layout.own_shards(flat) for layout in layouts]
 
@@ -29,7 +29,7 @@ def test_every_element_is_in_one_shard_and_padding_in_none(shapes, nproc):
 
 
 def test_one_layout_cuts_whichever_chunk_it_is_given():
-    layout = Layout([torch.Size([4])], 1, 2)  # rank 1 of 2
+    layout = Layout([torch.empty(4)], 1, 2)  # rank 1 of 2
     chunks = [torch.tensor([1, 2]), torch.tensor([3, 4])]
     shards = [layout.shards(chunk)[0].flatten().tolist() for chunk in chunks]
     assert shards == [[1, 2], [3, 4]], "rank 1's shard of four elements, in each of two chunks"

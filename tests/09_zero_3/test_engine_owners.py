@@ -4,7 +4,7 @@ import pytest
 from torch import nn
 from wrapping import Weights
 
-from minitrain.parallel.owners import assign_parameters
+from minitrain.parallel.sharded import assign_parameters
 
 OWNED = "for each unit, the places of each parameter that it owns"
 

@@ -12,7 +12,7 @@ import minitrain as mt
 from minitrain.cost.architectures import sizes_of
 from minitrain.hub.architectures import ARCHITECTURES, architecture_of, head_name
 from minitrain.hub.loading import empty_model, initialiser, load_model
-from minitrain.parallel.materialise import materialise
+from minitrain.parallel.full_state import materialise
 from minitrain.trainer.run_folder import RunFolder
 
 CONFIGS = [entry.config(width=16, layers=3) for entry in ARCHITECTURES.values()]
