@@ -15,9 +15,9 @@ from minitrain.offload.offloaded import Offloaded
 from minitrain.offload.step_in_backward import step_in_backward
 from minitrain.optim import AdamW, clip_grad_norm_
 from minitrain.parallel.data_parallel import DataParallel
-from minitrain.parallel.lockstep import OutOfStepError
 from minitrain.parallel.overlap import Tuning
 from minitrain.parallel.sharded import Sharded
+from minitrain.parallel.transfer import OutOfStepError
 from minitrain.precision.autocast import autocast
 from minitrain.precision.loss_scaler import LossScaler
 from minitrain.precision.master_weights import MasterWeights

@@ -1,6 +1,6 @@
-"""Facts about a parameter: whether it has an fp32 master, or is a replica.
+"""Which half weights have an fp32 master.
 
-They are kept here so that mixed precision and sharding can ask without importing each other.
+This is kept here so that mixed precision and the parallel wrappers need not import each other.
 """
 
 import weakref
@@ -9,15 +9,11 @@ from typing import Any
 
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
-from torch.utils.weak import WeakIdKeyDictionary
 
 # The `MasterLink`s of precision/master_weights.py, by the id of the weight and of its master. They
 # are noted here, not on the model, which can therefore still be copied and pickled.
 _links: dict[int, Any] = {}
 _step_hook = ExitStack()  # holds our hook on all optimizers, for as long as there is a link
-# For each parameter that is whole on every rank, a weak reference to what reduces its gradient:
-# the latest wrapper to be made or called. A model whose wrapper is gone is plain again.
-reduced_by: Any = WeakIdKeyDictionary()
 
 
 def link_of(parameter: Tensor) -> Any:
@@ -51,7 +47,3 @@ def _tell_links_of_step(optimizer: Optimizer, *_: Any) -> None:
         for parameter in group["params"]:
             if link := link_of(parameter):
                 link.before_step(parameter)
-
-
-def is_replica(parameter: Tensor) -> bool:
-    return parameter in reduced_by and reduced_by[parameter]() is not None

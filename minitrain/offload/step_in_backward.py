@@ -16,7 +16,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from minitrain.marks import is_replica
+from minitrain.parallel.data_parallel import is_replica
 from minitrain.precision.loss_scaler import refusing_scaled_losses
 
 

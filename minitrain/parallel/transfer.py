@@ -1,32 +1,31 @@
-"""Messages between ranks, which travel in the background until someone waits for them."""
+"""Messages between ranks, which travel in the background until someone waits for them.
 
+A message is only bytes: nothing in it says which weights it belongs to. So with each `Transfer`,
+every rank sends the others a label that says what it is doing, and `LabelCheck` compares them.
+"""
+
+import struct
 import time
-from collections import deque
+import zlib
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from minitrain.parallel.lockstep import OutOfStepError, RollCall
 from minitrain.rank_state import own
 
 Wait = Callable[[], None]  # returns when one transfer has ended
 Observer = Callable[["Transfer", Wait], Wait]
 
-
-def _under_way() -> deque[tuple["Transfer", Wait]]:
-    """Transfers are awaited in the order in which they began.
-
-    So if the ranks disagree, the error names the first disagreement. The queue also keeps a
-    transfer's tensors alive while messages may still arrive, even if an exception has ended the
-    code that started it.
-    """
-    return own("transfers under way", deque)
+_LABEL = struct.Struct("<I156s")  # a checksum of the words, and as many of them as fit
 
 
-def _observers() -> list[Observer]:
-    return own("observers of transfers", list)
+class OutOfStepError(RuntimeError):
+    """The ranks are not doing the same thing, or one has stopped answering. They cannot go on."""
 
 
 class Transfer:
@@ -44,13 +43,14 @@ class Transfer:
         self.bytes_sent = sum(tensor.nbytes for tensor in outgoing.values())
         sample = next(iter((outgoing or incoming).values()))
         dtype = str(sample.dtype).removeprefix("torch.")
-        self._roll_call = RollCall(f"{what} ({sample.numel():,} x {dtype})")
-        tag = self._roll_call.tag
+        self._label = f"{what} ({sample.numel():,} x {dtype})"
+        self._check = LabelCheck(self._label)
+        tag = self._check.tag
         # Receives go first. A peer sends only once it hears that we are ready to receive, and that
         # signal would otherwise queue behind our own outgoing data.
         messages = [dist.P2POp(dist.irecv, t, peer, tag=tag) for peer, t in incoming.items()]
         messages += [dist.P2POp(dist.isend, t, peer, tag=tag) for peer, t in outgoing.items()]
-        with self._roll_call.awaiting(None):
+        with _naming_ranks(None, self._label):
             requests = dist.batch_isend_irecv(messages)
         # gloo returns one request per message, and NCCL a single one for them all.
         self._requests = list(zip([*incoming, *outgoing], requests, strict=False))
@@ -74,11 +74,74 @@ class Transfer:
             oldest.done = True
 
     def _finish(self) -> None:
-        self._roll_call.check()
-        while self._requests:
-            peer, request = self._requests.pop(0)
-            with self._roll_call.awaiting(peer):
-                request.wait()
+        self._check.wait()
+        _wait_for(self._requests, self._label)
+
+
+def _under_way() -> deque[tuple[Transfer, Wait]]:
+    """Return this rank's transfers, which are awaited in the order in which they began.
+
+    So if the ranks disagree, the error names the first disagreement. The queue also keeps a
+    transfer's tensors alive while messages may still arrive, even if an exception has ended the
+    code that started it.
+    """
+    return own("transfers under way", deque)
+
+
+class LabelCheck:
+    """Start telling the other ranks that this one is busy with `label`, and hearing theirs."""
+
+    def __init__(self, label: str) -> None:
+        self.label = label
+        checksum = zlib.crc32(label.encode())
+        # The data is sent under this tag. A receive matches only a send with the same tag, so
+        # a rank that is doing something else cannot write into our buffer.
+        self.tag = 1 + checksum % 2**30
+        packed, rank = _LABEL.pack(checksum, label.encode()), dist.get_rank()
+        self.labels = [bytearray(packed) for _ in range(dist.get_world_size())]
+        tensors = [torch.frombuffer(each, dtype=torch.uint8) for each in self.labels]
+        self.requests: list[tuple[int, Any]] = []
+        for peer in range(len(tensors)):
+            if peer != rank:
+                with _naming_ranks(peer, label):
+                    self.requests.append((peer, dist.irecv(tensors[peer], peer)))
+                    self.requests.append((peer, dist.isend(tensors[rank], peer)))
+
+    def wait(self) -> None:
+        """Raise `OutOfStepError` unless every rank has sent the same label."""
+        _wait_for(self.requests, self.label)
+        ranks_by_label = defaultdict(list)
+        for rank, label in enumerate(self.labels):
+            ranks_by_label[bytes(label)].append(rank)
+        if len(ranks_by_label) > 1:
+            lines = (_describe(label, ranks) for label, ranks in ranks_by_label.items())
+            raise OutOfStepError("the ranks are out of step:\n  " + "\n  ".join(lines))
+
+
+def _describe(label: bytes, ranks: list[int]) -> str:
+    words = _LABEL.unpack(label)[1].rstrip(b"\0").decode(errors="replace")
+    if len(ranks) == 1:
+        return f"rank {ranks[0]} is {words}"
+    return f"ranks {', '.join(map(str, ranks))} are {words}"
+
+
+def _wait_for(requests: list[tuple[int, Any]], label: str) -> None:
+    while requests:  # take each off the list first: gloo would hang on one that is awaited twice
+        peer, request = requests.pop(0)
+        with _naming_ranks(peer, label):
+            request.wait()
+
+
+@contextmanager
+def _naming_ranks(peer: int | None, label: str) -> Iterator[None]:
+    """Turn the transport's errors, which name a port at best, into ones that name a rank."""
+    try:
+        yield
+    except RuntimeError as error:
+        who = "another rank" if peer is None else f"rank {peer}"
+        late = "timed out" in str(error).lower()
+        trouble = f"timed out waiting for {who}" if late else f"lost its connection to {who}"
+        raise OutOfStepError(f"rank {dist.get_rank()} {trouble} while {label}") from error
 
 
 @contextmanager
@@ -86,6 +149,7 @@ def observing(observer: Observer) -> Iterator[None]:
     """Show `observer` the transfers that are under way, and each new one as it starts.
 
     It is also given the function that waits for that transfer, and returns one to use instead.
+    This is how the timeline follows transfers, and how a slow link is imitated.
     """
     for index, (transfer, wait) in enumerate(list(_under_way())):
         _under_way()[index] = transfer, observer(transfer, wait)
@@ -94,3 +158,7 @@ def observing(observer: Observer) -> Iterator[None]:
         yield
     finally:
         _observers().remove(observer)
+
+
+def _observers() -> list[Observer]:
+    return own("observers of transfers", list)

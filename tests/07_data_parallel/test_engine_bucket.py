@@ -11,7 +11,7 @@ from support import assert_same_bits, assert_same_in_float64
 from torch import nn
 
 import minitrain as mt
-from minitrain.parallel.bucket import Bucket
+from minitrain.parallel.data_parallel import Bucket
 
 
 def reduced(gradients, mean=False):

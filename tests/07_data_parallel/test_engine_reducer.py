@@ -210,3 +210,25 @@ def test_a_forward_without_a_backward_leaves_the_gradients_alone(on_ranks, grad_
         return [p.grad and p.grad.item() for p in model.parameters()]
 
     assert on_ranks(2, job) == [[2]] * 2, "the summed gradient, after one more forward"
+
+
+def test_autograd_grad_sends_nothing_and_leaves_the_gradients_alone(on_ranks):
+    def job():
+        model = mt.DataParallel(Weights(a=0.0), "sum")
+        model(lambda m: 1 * m.a).backward()
+        with mt.measure_traffic() as traffic:
+            [own] = torch.autograd.grad(model(lambda m: by_rank(10, 30) * m.a), model.module.a)
+        return own.item(), model.module.a.grad.item(), traffic.sent
+
+    assert on_ranks(2, job) == [(10, 2, 0), (30, 2, 0)]
+
+
+def test_the_step_inside_backward_waits_for_the_mean_of_the_masters_too(on_ranks):
+    def job():
+        module = Weights(a=0.0)
+        [master] = mt.MasterWeights(module, torch.bfloat16).parameters()
+        loss = mt.DataParallel(module)(lambda m: by_rank(1, 3) * m.a)
+        mt.step_in_backward(loss, torch.optim.SGD([master], lr=1))
+        return master.item()
+
+    assert on_ranks(2, job) == [-2] * 2

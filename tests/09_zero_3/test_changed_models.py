@@ -1,4 +1,4 @@
-"""A model may be cast, extended, frozen, copied and called in any way after it was wrapped."""
+"""A wrapped model may be frozen, copied and called in any way. Other changes are refused."""
 
 import copy
 import gc
@@ -13,7 +13,6 @@ from torch import nn
 from wrapping import (
     Weights,
     assert_as_plain,
-    every_sharding,
     every_wrapper,
     weights_of,
     whole_gradients,
@@ -65,35 +64,6 @@ def test_the_gradient_is_the_mean_whatever_came_before(
     assert on_ranks(2, job) == [{"a": [2, 2]}] * 2
 
 
-@every_wrapper
-@pytest.mark.parametrize("name", ["b", "a"], ids=["added", "replaced"])
-def test_a_new_parameter_starts_from_rank_0_and_gets_the_mean(on_ranks, any_wrapper, name):
-    def job():
-        model = any_wrapper(Weights(a=[1.0, 1.0]))
-        step(model)
-        setattr(model.module, name, nn.Parameter(torch.full((3,), by_rank(5.0, 7.0))))
-        for last in (False, True):
-            with nullcontext() if last else model.no_sync():
-                model(one_or_three).backward()
-        return weights_of(model)[name].tolist(), whole_gradients(model)[name]
-
-    assert on_ranks(2, job) == [([5, 5, 5], [4, 4, 4])] * 2
-
-
-@every_sharding
-def test_an_appended_layer_computes_in_the_compute_type_and_is_saved(on_ranks, shard):
-    def job():
-        module = nn.Sequential(nn.Linear(1, 1, bias=False))
-        nn.init.ones_(module[0].weight)
-        model = shard(module, compute_dtype=torch.bfloat16)
-        module.append(nn.Linear(1, 1, bias=False))
-        model(torch.tensor([by_rank(1.0, 3.0)])).sum().backward()
-        saved = [name for unit in model.whole_units() for name in unit]
-        return module[1].weight.grad.item(), module[1].weight.dtype, saved
-
-    assert on_ranks(2, job) == [(2, torch.float32, ["0.weight", "1.weight"])] * 2
-
-
 def test_a_half_weight_may_be_written_to_as_soon_as_it_is_wrapped(on_ranks):
     def job():
         module = Weights(a=by_rank([1.0, 0.125], [3.0, 4.0]))
@@ -105,38 +75,46 @@ def test_a_half_weight_may_be_written_to_as_soon_as_it_is_wrapped(on_ranks):
     assert on_ranks(2, job) == [[0.25, 0.125]] * 2
 
 
-def test_data_parallel_follows_a_resized_parameter(on_ranks):
-    def job():
-        model = mt.DataParallel(Weights(a=[1.0]))
-        step(model)
-        model.module.a.data = torch.full((2,), by_rank(5.0, 7.0))
-        model(one_or_three).backward()
-        return model.module.a.tolist(), model.module.a.grad.tolist()
-
-    assert on_ranks(2, job) == [([5, 5], [2, 2])] * 2
-
-
-SPOILERS = {
-    "cast": (lambda m: m.double(), "cast, moved or resized"),
-    "resized": (lambda m: setattr(m.a, "data", torch.ones(7)), "cast, moved or resized"),
-    "tied": (lambda m: setattr(m, "b", m.a), "b was tied to a shard"),
-    "rebuilt": (lambda m: setattr(m, "a", nn.Parameter(m.a.detach())), "a was.*made from one"),
-    "block copied": (lambda m: m.blocks.append(copy.deepcopy(m.blocks[0])), r"blocks\.1\.w was"),
+CHANGES = {
+    "cast": (lambda m: m.double(), "a was cast, moved or resized"),
+    "resized": (lambda m: setattr(m.a, "data", torch.ones(7)), "a was cast, moved or resized"),
+    "added": (lambda m: setattr(m, "b", nn.Parameter(torch.ones(3))), "b was added"),
+    "tied": (lambda m: setattr(m, "b", m.a), "b was added"),
+    "rebuilt": (lambda m: setattr(m, "a", nn.Parameter(m.a.detach())), "a was replaced"),
+    "block copied": (lambda m: m.blocks.append(copy.deepcopy(m.blocks[0])), r"1\.w was added"),
+    "removed": (lambda m: delattr(m.blocks[0], "w"), r"blocks\.0\.w was removed"),
 }
 
 
-@pytest.mark.parametrize("change", SPOILERS)
-def test_what_cannot_be_done_to_a_shard_is_refused_every_time(on_ranks, change):
-    spoil, cause = SPOILERS[change]
+@every_wrapper
+@pytest.mark.parametrize("round_the_wrapper", [False, True])
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_changed_model_is_refused_every_time(on_ranks, any_wrapper, change, round_the_wrapper):
+    make_change, cause = CHANGES[change]
 
     def job():
-        model = wrap(with_blocks(Weights(w=[1.0, 2.0]), a=[1.0, 2.0]), 3)
-        spoil(model.module)
+        model = any_wrapper(with_blocks(Weights(w=[1.0, 2.0]), a=[1.0, 2.0]))
+        step(model)
+        make_change(model.module)
         for _ in range(2):
-            with pytest.raises(RuntimeError, match=cause):
-                model(one_or_three)
+            with pytest.raises(RuntimeError, match=f"{cause}.*finish the model first"):
+                (model.module if round_the_wrapper else model)(
+                    lambda m: m.a.sum() + m.blocks[0](lambda block: getattr(block, "w", m.a).sum())
+                ).backward()
 
     on_ranks(2, job)
+
+
+def test_a_changed_model_can_be_given_a_new_data_parallel(on_ranks):
+    def job():
+        first = mt.DataParallel(Weights(a=[1.0]))
+        step(first)
+        first.module.b = nn.Parameter(torch.tensor([by_rank(5.0, 7.0)]))
+        second = mt.DataParallel(first.module)
+        second(one_or_three).backward()
+        return second.module.b.item(), whole_gradients(second)
+
+    assert on_ranks(2, job) == [(5, {"a": [2], "b": [2]})] * 2
 
 
 @every_wrapper
