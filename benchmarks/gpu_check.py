@@ -18,8 +18,8 @@ import precision
 import recomputation
 import torch
 
+from minitrain.cli.compare import compare_rungs
 from minitrain.errors import UserError
-from minitrain.trainer.ladder_command import run_ladder
 from minitrain.trainer.machine import find_device
 
 ROOT = Path(__file__).parents[1]
@@ -42,7 +42,7 @@ def tests_pass():
 
 def ladder(device):
     with tempfile.TemporaryDirectory() as folder:
-        run_ladder(device=device, offload=folder, out=f"{folder}/run", **LADDERS[device])
+        compare_rungs(device=device, offload=folder, out=f"{folder}/run", **LADDERS[device])
 
 
 def section(title, measure):

@@ -16,9 +16,9 @@ import torch
 from methods_step import RANK, stock_loss, stock_trainer
 from whole_run import run, write_texts
 
+from minitrain.cli.compare import rung_line
 from minitrain.cli.pictures import save_ladder
-from minitrain.trainer import ladder
-from minitrain.trainer.ladder_command import row
+from minitrain.trainer import compare
 from minitrain.trainer.loop import QUICK_EVALUATION
 from minitrain.trainer.machine import peak_memory
 from minitrain.trainer.pretrained import Pretrained
@@ -31,11 +31,12 @@ FLAGS = f"--init-from HuggingFaceTB/SmolLM2-360M --steps 5 --lr 5e-5 --lora {RAN
 def measure_peer(config, corpus):
     torch.manual_seed(config.seed)
     model, step = stock_trainer(config.init_from, config)
-    speed, peak = ladder.tokens_per_second(step, config, corpus), peak_memory("cpu")
+    speed = compare.time_steps(step, config, corpus, config.steps).tokens_per_second
+    peak = peak_memory("cpu")
     batch = corpus.held_out().validation_batch(config.context, QUICK_EVALUATION)
     with torch.no_grad():
         total = sum(stock_loss(model.eval(), one).item() * one.tokens for one in batch.split(1))
-    return ladder.Outcome(None, peak, speed, total / batch.tokens, weights="")
+    return compare.RungOutcome(None, peak, speed, total / batch.tokens, weights="")
 
 
 def main(picture, *more):
@@ -47,10 +48,10 @@ def main(picture, *more):
 
         plain, request = (RunFolder(folder / "run").settings(key) for key in ("train", "request"))
         _, corpus = with_data(plain, Pretrained(plain.init_from).chat_format())
-        adapted = replace(plain, lora=request.lora, lr=ladder.LORA_SPEED_UP * plain.lr)
+        adapted = replace(plain, lora=request.lora, lr=compare.LORA_SPEED_UP * plain.lr)
         for peer, config in {"transformers": plain, "transformers and peft": adapted}.items():
-            outcome = ladder.in_a_new_process(config, measure_peer, corpus)
-            print(row(peer, outcome), flush=True)
+            [outcome] = compare.in_new_processes(config, measure_peer, corpus)
+            print(rung_line(peer, outcome), flush=True)
             record["rungs"][peer] = asdict(outcome) | {"peer": True}
     print(json.dumps(record))
     save_ladder(record, Path(picture))
