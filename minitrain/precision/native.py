@@ -1,4 +1,8 @@
-"""Tuning: on a CPU with half-precision instructions, its own matmuls beat the emulation."""
+"""The fastest way to compute in half precision on this CPU.
+
+Most CPUs need `emulate_tensor_cores`. A few have half-precision instructions, and their own matmuls
+beat the emulation.
+"""
 
 from functools import cache
 

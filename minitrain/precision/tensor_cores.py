@@ -41,7 +41,7 @@ WIDENED = {
 
 
 class emulate_tensor_cores(TorchDispatchMode):
-    """Inside this context, half-precision products on the CPU are accumulated in fp32.
+    """Inside this context, half-precision matmuls on the CPU are accumulated in fp32.
 
     Put it around both forward and backward. It works below autograd, so the tensors that are saved
     for backward stay half. Tensors on other devices are left alone, as are the operations in
@@ -78,7 +78,7 @@ def _half_dtype(op: Any, args: tuple[Any, ...]) -> torch.dtype | None:
     first = args[0]
     if not (first.is_cpu and first.dtype in HALF_DTYPES):
         return None
-    # Leave a product of mixed types to torch, which reports the mistake. Backward kernels are the
+    # Leave a matmul of mixed types to torch, which reports the mistake. Backward kernels are the
     # exception: they get fp32 statistics from forward, such as a layer norm's mean.
     mixed = any(isinstance(arg, Tensor) and arg.dtype != first.dtype for arg in args)
     return None if mixed and "backward" not in op.__name__ else first.dtype

@@ -14,7 +14,7 @@ from torch._subclasses import FakeTensorMode
 
 import minitrain as mt
 from minitrain.loss import loss_share
-from minitrain.precision.autocast_table import TABLE
+from minitrain.precision.autocast import TABLE
 
 
 def call(name, dtypes, device="cpu"):
