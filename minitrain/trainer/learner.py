@@ -65,7 +65,7 @@ class Learner:
 
         named = (self.masters or module).named_parameters()
         self.named = {name: p for name, p in named if p.requires_grad}  # what the optimizer steps
-        self.parameters = list(self.named.values())
+        self.parameters: list[Tensor] = list(self.named.values())
         self.optimizer = _optimizer_for(self.parameters, config)
         if isinstance(self.model, Offloaded):
             self.model.offload(self.optimizer)
@@ -193,11 +193,12 @@ class Learner:
         """Yield a checkpoint's tensors in groups: the weights, and then Adam's moments."""
         state = self.optimizer.state
 
-        def pick(kind: str, parameter: Tensor) -> Tensor:
-            return parameter.detach() if kind == "weight" else state[parameter][kind]
+        def moment(kind: str, parameter: Tensor) -> Tensor:
+            return state[parameter][kind]
 
         for kind in ("weight", *MOMENTS) if state else ("weight",):
-            for group in self.unsharded(partial(pick, kind)):
+            groups = self.unsharded() if kind == "weight" else self.unsharded(partial(moment, kind))
+            for group in groups:
                 yield {f"{kind}/{name}": group.pop(name) for name in list(group)}
         in_8_bits = {n: state[p] for n, p in self.named.items() if SCALES[0] in state.get(p, ())}
         if in_8_bits:  # such moments are never sharded

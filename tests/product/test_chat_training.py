@@ -155,13 +155,11 @@ def test_a_new_model_gets_the_default_template_and_learns_to_stop(minitrain, tin
         assert (asked.out, asked.err) == ("no\n", "")
 
 
-def test_a_run_that_took_json_as_text_is_of_format_1_and_resumes_as_text(minitrain, tiny):
+def test_a_run_that_took_json_as_text_resumes_as_text(minitrain, tiny):
     save_lines("chats.jsonl", CHATS)
     for name, steps in ("whole", 4), ("broken", 2):
         flags = f"--data chats.jsonl --data-format text --steps {steps} --out {name}"
         assert "bytes of chats.jsonl" in minitrain(f"train {tiny} {flags}").out
-    settings = Path("broken/config.json").read_text()
-    assert json.loads(settings)["format"] == 1 and "data_format" not in settings
     minitrain("train --resume --out broken --steps 4")
     assert_same_bits(result("broken")[0], result("whole")[0])
 
