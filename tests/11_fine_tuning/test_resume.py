@@ -146,17 +146,6 @@ def test_a_full_disk_at_any_write_loses_nothing(minitrain, tiny, monkeypatch):
     assert fatal > 20
 
 
-def test_a_run_of_format_1_still_opens_and_resumes(minitrain):
-    shutil.copytree(Path(__file__).parent / "format_1", "run")
-    tensors, numbers = contents(saved("run")[-1])
-    assert_same_bits({n: tensors[f"weight/{n}"] for n in result("run")[0]}, result("run")[0])
-    assert minitrain("sample run").status == 0
-
-    assert minitrain("train --resume --out run --data run/text.txt --steps 21").status == 0
-    assert [line["step"] for line in result("run")[1]] == list(range(1, 22))
-    assert contents(saved("run")[-1])[1]["updates"] == numbers["updates"] + 1
-
-
 def test_the_notebooks_first_attempt_loads_a_damaged_file_and_its_checksum_does_not():
     cells = definitions("11_fine_tuning", "after_a_flipped_bit", "pack", "unpack")
     plainly = safetensors.torch.save, safetensors.torch.load

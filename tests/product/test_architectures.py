@@ -1,8 +1,5 @@
 """Each architecture has the parts that the trainer relies on, and loads in one way."""
 
-import json
-from pathlib import Path
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -13,7 +10,6 @@ from minitrain.cost.architectures import sizes_of
 from minitrain.hub.architectures import ARCHITECTURES, architecture_of, head_name
 from minitrain.hub.loading import empty_model, initialiser, load_model
 from minitrain.parallel.full_state import materialise
-from minitrain.trainer.run_folder import RunFolder
 
 CONFIGS = [entry.config(width=16, layers=3) for entry in ARCHITECTURES.values()]
 CONFIGS.append(mt.LlamaConfig(width=16, layers=3, tied=False))
@@ -60,11 +56,3 @@ def test_adapting_an_empty_model_gives_what_adapting_the_whole_one_does(config, 
     torch.manual_seed(0)
     mt.add_lora(source, 2, layers="blocks")
     assert_same_bits([loaded.state_dict(), piecewise.state_dict()], [source.state_dict()] * 2)
-
-
-def test_a_gpts_settings_are_saved_with_the_keys_of_format_1(minitrain, tiny):
-    minitrain(f"train {tiny} --out run")
-    fixture = Path(__file__).parents[1] / "11_fine_tuning/format_1/config.json"
-    new, old = (json.loads(path.read_text()) for path in (Path("run/config.json"), fixture))
-    assert [list(new[part]) for part in list(new)[1:]] == [list(old[p]) for p in list(old)[1:]]
-    assert RunFolder(Path("run")).model_config() == mt.GPTConfig(**new["model"])

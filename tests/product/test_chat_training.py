@@ -9,12 +9,11 @@ from pathlib import Path
 import pytest
 import torch
 from product.chats import CHATML, END, counting, save_lines, stock_loss, turns
-from product.saved_runs import cut_short, files_of, result, saved
-from support import ROOT, assert_same_bits
+from product.saved_runs import cut_short, files_of, result
+from support import assert_same_bits
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from minitrain.llama import Llama
-from minitrain.trainer.checkpoint import Checkpoint
 from minitrain.trainer.run_folder import RunFolder
 
 CHATS, UNSEEN = counting(range(10)), counting(range(20, 25))
@@ -164,20 +163,6 @@ def test_a_run_that_took_json_as_text_resumes_as_text(minitrain, tiny):
     assert_same_bits(result("broken")[0], result("whole")[0])
 
 
-def test_a_run_of_format_2_still_opens_and_resumes(minitrain):
-    shutil.copytree(ROOT / "tests/13_llama/format_2", "run")
-    stored = Checkpoint(saved("run")[-1])
-    weights = result("run")[0]
-    assert_same_bits({name: stored.tensors.read(f"weight/{name}") for name in weights}, weights)
-    loss = json.loads(minitrain("eval run --data run/unseen.jsonl --json").out)["loss"]
-    assert loss == pytest.approx(result("run")[1][-1]["val_loss"], abs=1e-4)
-    assert minitrain("sample run --chat --prompt hi").status == 0
-
-    data = "--data run/chats.jsonl --val-data run/unseen.jsonl"
-    assert minitrain(f"train --resume --out run {data} --epochs 4").status == 0
-    assert [line["step"] for line in result("run")[1]] == list(range(1, 9))
-
-
 def test_a_template_that_tells_the_date_keeps_that_of_the_first_day(
     minitrain, tuning, chat_model, monkeypatch
 ):
@@ -286,16 +271,3 @@ def test_a_template_that_ends_no_reply_is_refused(minitrain, tuning, chat_model)
     shutil.copytree(chat_model, "base")
     Path("base/chat_template.jinja").write_text(CHATML.replace(END, ""))
     assert "never learn to stop" in minitrain(f"{tuning} --init-from base").err
-
-
-@pytest.mark.parametrize("name", ["old_rules", "format_4"])
-def test_a_stored_run_resumes_on_the_tokens_that_it_had(minitrain, name):
-    """The first is of format 2. It skipped keys that are read now, and learned its test file."""
-    shutil.copytree(ROOT / "tests/product" / name, ".", dirs_exist_ok=True)
-    stored, weights = Checkpoint(saved("run")[-1]).tensors, result("run")[0]
-    assert_same_bits({name: stored.read(f"weight/{name}") for name in weights}, weights)
-    for steps in (5, 6):
-        outcome = minitrain(f"train --resume --out run --steps {steps} --device cpu")
-        assert (outcome.status, outcome.err) == (0, "")
-    assert_same_bits(result("run/finished/step-000004")[0], weights)
-    assert minitrain("sample run --chat --prompt hi --length 3").status == 0

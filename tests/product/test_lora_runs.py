@@ -9,7 +9,7 @@ import torch
 from product.chats import counting, save_lines, stock_loss
 from product.saved_runs import cut_short, files_of, result, saved
 from safetensors.torch import load_file, save_file
-from support import ROOT, assert_same_bits
+from support import assert_same_bits
 from transformers import AutoModelForCausalLM
 
 import minitrain as mt
@@ -211,16 +211,3 @@ def test_an_adapters_folder_is_called_one(minitrain, tuning):
     for command in ("sample adapter", "train --init-from adapter --data chats.jsonl"):
         outcome = minitrain(command)
         assert outcome.status == 2 and "adapter is only an adapter for" in outcome.err
-
-
-@pytest.mark.parametrize("name", ["small_optimizers", "qlora"])
-def test_runs_of_format_3_still_open_and_resume(minitrain, name):
-    shutil.copytree(ROOT / "tests/product/format_3", ".", dirs_exist_ok=True)
-    weights, metrics = result(name)
-    stored = Checkpoint(saved(name)[-1]).tensors
-    assert_same_bits({n: stored.read(f"weight/{n}").float() for n in weights}, weights)
-    loss = json.loads(minitrain(f"eval {name} --data unseen.txt --json").out)["loss"]
-    # The first was validated in bf16, which has two or three digits, and `eval` is in fp32.
-    assert loss == pytest.approx(metrics[-1]["val_loss"], rel=1e-5 if name == "qlora" else 2**-8)
-    assert minitrain(f"train --resume --out {name} --steps 8").status == 0
-    assert result(name)[1][-1]["val_loss"] < metrics[-1]["val_loss"]

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+from dataclasses import fields
 from pathlib import Path
 
 import psutil
@@ -12,9 +13,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
+from support import ROOT
 
 from minitrain.corpus import standard_library
+from minitrain.flags import flag_name
 from minitrain.forks.server import ADDRESS
+from minitrain.trainer.config import TrainConfig
 from minitrain.trainer.pretrained import Pretrained
 from minitrain.trainer.run_folder import RunFolder
 
@@ -49,6 +53,12 @@ def test_the_last_validation_loss_is_that_of_the_saved_weights_on_the_last_tenth
 
     expected = F.cross_entropy(logits, tokens[1:]).item()
     assert run.metrics()[-1]["val_loss"] == pytest.approx(expected)
+
+
+def test_the_manual_lists_every_flag():
+    manual = (ROOT / "docs/training.md").read_text(encoding="utf-8")
+    flags = [flag_name(setting.name) for setting in fields(TrainConfig) if setting.metadata]
+    assert [flag for flag in flags if f"`{flag}`" not in manual] == []
 
 
 def test_the_default_text_is_pythons_own_source():
