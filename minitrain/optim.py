@@ -54,7 +54,7 @@ class AdamW(Optimizer):
                 state["exp_avg"] = torch.zeros_like(weight)
                 state["exp_avg_sq"] = torch.zeros_like(weight)
             state["step"] = int(state["step"]) + 1
-        gradients = [weight.grad for weight in weights]
+        gradients = [w.grad for w in weights]
         steps = [state["step"] for state in states]
         means = [state["exp_avg"] for state in states]
         mean_squares = [state["exp_avg_sq"] for state in states]
