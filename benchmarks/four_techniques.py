@@ -7,23 +7,25 @@ Nothing is trained. docs/measurements.md says how the bytes are worked out.
 
 import math
 import sys
+from dataclasses import replace
 
 import matplotlib.pyplot as plt
 import torch
 from torch._subclasses import FakeTensorMode
 
+from minitrain.cost.architectures import PRESETS
+from minitrain.cost.job import Job
+from minitrain.cost.memory import peak_memory
 from minitrain.llama import Llama
 from minitrain.measure.plots import COLOURS, use_book_style
-from minitrain.planner.job import Mix
-from minitrain.planner.peak import peak_memory
-from minitrain.planner.question import Question
 
 RANKS, MICRO_BATCHES, SEQUENCES = 8, 2, 4
-JOB = Question("llama-2-7b", devices=RANKS, batch_size=str(RANKS * MICRO_BATCHES * SEQUENCES)).job()
+BATCH_SIZE = RANKS * MICRO_BATCHES * SEQUENCES
+JOB = Job(PRESETS["llama-2-7b"], BATCH_SIZE, micro_batch=SEQUENCES, devices=RANKS)
 
 
 def planned(precision, recompute="none", zero=0):
-    return peak_memory(JOB, Mix(precision, recompute, zero, micro_batch=SEQUENCES))
+    return peak_memory(replace(JOB, precision=precision, recompute=recompute, zero=zero))
 
 
 def counted_activations(weights, autocast=False):

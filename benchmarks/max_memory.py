@@ -20,7 +20,7 @@ import psutil
 from sides import most_resident
 
 from minitrain.corpus import standard_library
-from minitrain.trainer.sizes import parse_size
+from minitrain.cost.units import parse_size
 
 GPT = "--layers 6 --width 512 --heads 8 --context 256 --batch-size 4"
 LLAMA = "--architecture llama --layers 8 --width 512 --heads 8 --kv-heads 2 --context 256"

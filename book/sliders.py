@@ -10,10 +10,10 @@ import re
 
 import numpy as np
 
+from minitrain.cost.architectures import PRESETS
+from minitrain.cost.job import Job
+from minitrain.cost.memory import peak_memory
 from minitrain.measure.plots import COLOURS
-from minitrain.planner.job import Mix
-from minitrain.planner.peak import peak_memory
-from minitrain.planner.question import Question
 from minitrain.precision.formats import BF16, FP16, from_bits, to_bits
 
 NUMBERS = [f"{digit}e{power}" for power in range(-9, 6) for digit in (1, 3)] + ["1.001", "65504"]
@@ -42,8 +42,9 @@ def on_the_bar(size):
 
 
 def memory(precision, recompute, zero, devices):
-    job = Question(model="llama-2-7b", devices=devices, batch_size=str(2 * devices)).job()
-    held = peak_memory(job, Mix(precision, recompute, zero, micro_batch=1))
+    mix = {"precision": precision, "recompute": recompute, "zero": zero}
+    job = Job(PRESETS["llama-2-7b"], batch_size=2 * devices, devices=devices, **mix)
+    held = peak_memory(job)
     total, limit, card = sum(held.values()), job.usable_memory, job.hardware.memory
     bar, key = "", ""
     for kind, colour in COLOURS.items():

@@ -1,11 +1,11 @@
 """Budget for 7 billion parameters and 140 billion tokens, on eight A100s at 2 per hour each."""
 
-from minitrain.planner.estimate import cheapest, estimate, estimate_all
-from minitrain.planner.job import Mix
-from minitrain.planner.question import Question
+from minitrain.cost.architectures import PRESETS
+from minitrain.cost.job import Job
+from minitrain.cost.search import cheapest, estimate, estimate_all
 
-job = Question("llama-2-7b", tokens="140B", hardware="a100-80gb", devices=8, price=2).job()
-plain, best = estimate(job, Mix("bf16", "none", 0, 1)), cheapest(estimate_all(job))
+job = Job(PRESETS["llama-2-7b"], batch_size=128, tokens=140 * 10**9, precision="bf16", devices=8)
+plain, best = estimate(job), cheapest(estimate_all(job))
 ideal_hours = 6 * job.model.parameters * job.tokens / (8 * 312e12) / 3600
 for name, (gigabytes, hours, cost) in {
     "the envelope": (2 * job.model.parameters / 1e9, ideal_hours, ideal_hours * 8 * 2),

@@ -14,13 +14,12 @@ from typing import NamedTuple
 import matplotlib.pyplot as plt
 
 import minitrain as mt
-from minitrain.measure.hardware import HARDWARE
+from minitrain.cost import activations
+from minitrain.cost.architectures import PRESETS, sizes_of
+from minitrain.cost.hardware import HARDWARE
+from minitrain.cost.job import Job
+from minitrain.cost.search import estimate_best
 from minitrain.measure.plots import use_book_style
-from minitrain.planner.architecture import gpt
-from minitrain.planner.computing import PASSES
-from minitrain.planner.estimate import estimate_best
-from minitrain.planner.job import Job
-from minitrain.planner.question import Question
 
 FITTED_TO = ("350M", "3B", "30B")  # the other six sizes of model are held out
 
@@ -33,7 +32,8 @@ class Run(NamedTuple):
     tokens_per_second: float
 
     def planned(self):
-        return estimate_best(self.job, "bf16", self.recompute, self.zero)
+        job = replace(self.job, recompute=self.recompute, zero=self.zero)
+        return estimate_best(job, job.micro_batch)
 
     def error(self):
         """Return the share by which the planned time is too long."""
@@ -41,20 +41,17 @@ class Run(NamedTuple):
 
 
 def job_of(model, card, devices, context, micro_batch, batch, **more):
-    link = "50GB/s" if card == "h100" else "25GB/s"
-    sizes = {"context": str(context), "batch_size": str(batch), "micro_batch": micro_batch}
-    return Question(
-        model, hardware=card, devices=devices, link=link, reserve=0, **sizes, **more
-    ).job()
+    machines = {"hardware": HARDWARE[card], "link": 50e9 if card == "h100" else 25e9, "reserve": 0}
+    model = model.with_context(context)
+    return Job(model, batch, micro_batch=micro_batch, devices=devices, **machines, **more)
 
 
 def mosaic_runs():
     models = tomllib.loads(Path(__file__).with_name("mosaic_runs.toml").read_text(encoding="utf-8"))
     for name, entry in models.items():
         for card, devices, context, micro_batch, batch, *rest in entry["runs"]:
-            job = job_of("gpt2", card, devices, context, micro_batch, batch)
-            model = gpt(mt.GPTConfig(50368, context, *entry["shape"]))
-            yield Run(name, replace(job, model=model), *rest)
+            model = sizes_of(mt.GPTConfig(50368, context, *entry["shape"]))
+            yield Run(name, job_of(model, card, devices, context, micro_batch, batch), *rest)
 
 
 def on_torchtitans_cards(job):
@@ -64,25 +61,27 @@ def on_torchtitans_cards(job):
 
 def other_runs():
     """The chapter's sources say where these three projects published them."""
+    llama_8b, llama_405b = PRESETS["llama-3-8b"], PRESETS["llama-3-405b"]
     for devices, speeds in {8: (5762, 6667), 128: (5605, 6514)}.items():
-        job = on_torchtitans_cards(job_of("llama-3-8b", "h100", devices, 8192, 2, 2 * devices))
+        job = on_torchtitans_cards(job_of(llama_8b, "h100", devices, 8192, 2, 2 * devices))
         for how, speed in zip(("", ", compiled"), speeds, strict=True):
             yield Run(f"torchtitan 8B on {devices}{how}", job, "selective", 3, devices * speed)
     degrees = {"tensor_parallel": 8, "pipeline_parallel": 8}
-    job = on_torchtitans_cards(job_of("llama-3-405b", "h100", 512, 8192, 1, 256, **degrees))
+    job = on_torchtitans_cards(job_of(llama_405b, "h100", 512, 8192, 1, 256, **degrees))
     yield Run("torchtitan 405B, 8 x 8 x 8, fp8", job, "full", 3, 512 * 100)
 
     for name, model, seconds in [("124M", "gpt2", 0.3), ("350M", "gpt2-medium", 0.82)]:
-        job = job_of(model, "a100-80gb", 8, 1024, 64, 512)
+        job = job_of(PRESETS[model], "a100-80gb", 8, 1024, 64, 512)
         yield Run(f"llm.c {name}", job, "none", 1, 2**19 / seconds)
-    yield Run("llm.c 1558M", job_of("gpt2-xl", "h100", 8, 1024, 16, 1024), "none", 1, 2**20 / 2.8)
+    job = job_of(PRESETS["gpt2-xl"], "h100", 8, 1024, 16, 1024)
+    yield Run("llm.c 1558M", job, "none", 1, 2**20 / 2.8)
 
     for name, method, speed in [
         ("every weight", {"optimizer": "adamw8bit"}, 1650),
         ("LoRA", {"lora": 8}, 3083),
         ("QLoRA", {"lora": 8, "quantize": "nf4"}, 2413),
     ]:
-        job = job_of("llama-3-8b", "rtx-4090", 1, 2048, 2, 2, **method)
+        job = job_of(llama_8b, "rtx-4090", 1, 2048, 2, 2, **method)
         yield Run(f"torchtune 8B, {name}", job, "full", 0, speed)
 
 
@@ -95,10 +94,10 @@ def with_constants(run, constants):
 
 def fit(runs):
     """Nudge one constant at a time, for as long as the squared errors fall."""
-    from minitrain.planner import computing
+    passes = activations.PASSES
 
     def squares(constants):
-        computing.PASSES = constants["passes"]
+        activations.PASSES = constants["passes"]
         return sum(math.log(1 + with_constants(run, constants).error()) ** 2 for run in runs)
 
     names = [f"{card} {name}" for card in ("A100", "H100") for name in ("reach", "attention_reach")]
@@ -109,7 +108,7 @@ def fit(runs):
             if (better := min([best, *nearby], key=squares)) is best:
                 break
             best = better
-    computing.PASSES = PASSES
+    activations.PASSES = passes
     return best
 
 

@@ -4,15 +4,15 @@ import time
 
 import minitrain as mt
 from minitrain.corpus import standard_library
+from minitrain.cost.search import estimate
 from minitrain.data import encode, split_tokens, training_batch, validation_batch
-from minitrain.planner.evidence import estimate_here
 from minitrain.trainer.config import TrainConfig, resolve
 from minitrain.trainer.learner import Learner
 
 CONFIG = resolve(TrainConfig(steps=250, recompute="full", device="cpu"))
 TRIAL = 20  # steps, from which we find this machine's speed
 
-plan = estimate_here(CONFIG)
+plan = estimate(CONFIG.job)
 print(f"planned: {plan.peak / 1e6:.1f} MB at the peak, and {plan.flops:.2g} FLOPs")
 
 training, validation = split_tokens(encode(standard_library()))

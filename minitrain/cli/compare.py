@@ -27,8 +27,7 @@ from minitrain.trainer.compare import (
     pretrain,
 )
 from minitrain.trainer.config import TrainConfig, resolve
-from minitrain.trainer.disk_use import check_folder
-from minitrain.trainer.fit import check_fit
+from minitrain.trainer.fit import check_fit, check_folder
 from minitrain.trainer.machine import bf16_notes
 from minitrain.trainer.pretrained import Pretrained
 from minitrain.trainer.run_folder import RunFolder

@@ -1,36 +1,284 @@
-"""`minitrain plan`: the memory, time and cost of a large run."""
+"""`minitrain plan`: the memory, time and cost of a large run. This file reads the question."""
 
+import json
+import math
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from minitrain.planner import report
-from minitrain.planner.architecture import trainable_source
-from minitrain.planner.estimate import estimate_all
-from minitrain.planner.question import Question
+from minitrain.cli.plan_report import Report
+from minitrain.cost.architectures import LARGEST, PRESETS, Sizes, of_size, sizes_of
+from minitrain.cost.hardware import HARDWARE, Hardware
+from minitrain.cost.job import Job
+from minitrain.cost.search import obstacle_to_splitting
+from minitrain.cost.units import parse_count, parse_size, parse_speed
+from minitrain.errors import UserError
+from minitrain.flags import NOT_NEGATIVE, Range, check_ranges, flag, up_to
+from minitrain.hub.architectures import ARCHITECTURES, from_hub
+from minitrain.hub.configs import is_run
+from minitrain.hub.llama import SIZES, our_shape
+from minitrain.hub.repository import SHORT_NAMES, Repository
 from minitrain.terminal import say
+from minitrain.trainer.config import TrainConfig
+from minitrain.trainer.run_folder import model_config_in
+
+T = TypeVar("T")
+
+TOKENS_PER_PARAMETER, TOKENS_PER_STEP = 20, 2**19
+NODE_SIZE, CLUSTER_LINK = 8, 12.5e9  # such nodes are rented with links of at least this speed
+COUNT = up_to(10**6)
+RATE = Range(lambda x: 1e-6 <= x <= 1e9, "a positive number, such as 312")
+
+ON_THE_HUB = {name: f"openai-community/{name}" for name in PRESETS if name.startswith("gpt2")}
+ON_THE_HUB |= {f"llama-2-{n}b": f"meta-llama/Llama-2-{n}b-hf" for n in (7, 13, 70)}
+ON_THE_HUB |= {f"llama-3-{n}b": f"meta-llama/Llama-3.1-{n}B" for n in (8, 70, 405)}
+LLAMA_3_POSITIONS = 131_072  # its presets have the shorter context of most of its training
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlanFlags:
+    """Sizes are text here, as people type them. `read_job` turns it all into a `Job`."""
+
+    model: str = flag(
+        "llama-2-7b", "a preset, a Hub name, a config.json, or a count like 7B", heading="the run"
+    )
+    tokens: str | None = flag(None, "tokens to train on (default: 20 per parameter)")
+    context: str | None = flag(None, "tokens in a sequence (default: the model's)")
+    batch_size: str | None = flag(None, "sequences per step (default: about 0.5M tokens)")
+    micro_batch: int | None = flag(
+        None, "sequences at once (default: the fastest that fits)", COUNT
+    )
+    loss_chunk: int | None = flag(
+        None, "tokens whose logits are made at once (default: 2048 if need be)", COUNT
+    )
+    offload: str | None = flag(
+        None, "keep the state on a disk of this speed per device, such as 2GB/s", metavar="SPEED"
+    )
+    tensor_parallel: int = flag(1, "devices that share each matrix", COUNT)
+    pipeline_parallel: int = flag(1, "stages of a pipeline", COUNT)
+    # These three have the flags of `minitrain train`.
+    optimizer: str = "adamw"
+    lora: int | None = None
+    quantize: str | None = None
+
+    hardware: str = flag(
+        "a100-80gb", "the kind of device", choices=list(HARDWARE), heading="the machines"
+    )
+    devices: int = flag(8, "how many of them", up_to(10**7))
+    memory: str | None = flag(None, "memory per device, in place of the hardware's")
+    tflops: float | None = flag(None, "its peak TFLOP/s in half precision, likewise", RATE)
+    fp32_tflops: float | None = flag(None, "its peak TFLOP/s in fp32, likewise", RATE)
+    node_size: int | None = flag(
+        None, "devices in a machine (default: 8, or 1 with a --link below 100Gbit/s)", COUNT
+    )
+    node_link: str | None = flag(None, "how fast they send to each other (default: the card's)")
+    link: str = flag("100Gbit/s", "how fast a device can send to other nodes, such as 25GB/s")
+
+    price: float = flag(
+        Job.price, "per device and hour, in any currency", NOT_NEGATIVE, heading="assumptions"
+    )
+    utilisation: float | None = flag(
+        None,
+        "the share of peak FLOP/s while computing (default: worked out for the card and the mix)",
+        Range(lambda x: 1e-6 <= x <= 1, "a share above 0 and up to 1, such as 0.4"),
+    )
+    overlap: float = flag(
+        Job.overlap,
+        "the share of the traffic that hides behind computing",
+        Range(lambda x: 0 <= x <= 1, "a share from 0 to 1"),
+    )
+    reserve: float = flag(
+        Job.reserve,
+        "the share of memory to leave free",
+        Range(lambda x: 0 <= x <= 0.99, "a share from 0 to 0.99"),
+    )
+    accounting: str = flag(
+        "ours", "bytes per parameter: ours, or the ZeRO paper's", choices=["ours", "paper"]
+    )
 
 
 def add_command(commands: Any) -> None:
     parser = commands.add_parser("plan", help="estimate the memory, time and cost of a large run")
     parser.set_defaults(command=plan)
-    parser.add_flags(Question)
+    parser.add_flags(PlanFlags)
+    methods = parser.add_argument_group("fewer bits, or fewer weights")
+    parser.add_flags(TrainConfig, only=("optimizer", "lora", "quantize"), group=methods)
     parser.add_argument("--all", action="store_true", dest="every_mix", help="also list every mix")
     parser.add_argument("--json", action="store_true", dest="as_json", help="print JSON")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="also save a picture")
 
 
 def plan(
-    as_json: bool = False, plot: Path | None = None, every_mix: bool = False, **flags: Any
+    as_json: bool = False, plot: Path | None = None, every_mix: bool = False, **given: Any
 ) -> None:
-    question = Question(**flags)
-    job = question.job()
-    source = trainable_source(question.model, job.model.config.context)
-    estimates = estimate_all(job)
+    flags = PlanFlags(**given)
+    job = read_job(flags)
+    source = trainable_source(flags.model, job.model.config.context)
+    report = Report(job, flags.micro_batch, source)
     if plot is not None:
-        from minitrain.planner.picture import save_estimates
+        report.save_picture(plot)
+    say(report.as_json() if as_json else report.as_text(every_mix))
 
-        save_estimates(job, estimates, plot)
-    if as_json:
-        say(report.as_json(job, estimates, source))
-    else:
-        say(report.as_text(job, estimates, source, every_mix))
+
+def read_job(flags: PlanFlags) -> Job:
+    """Read and check the flags, or raise `UserError`."""
+    check_ranges(flags)
+    model = _read("model", find_model, flags.model)
+    if flags.context is not None:
+        model = model.with_context(_read("context", parse_count, flags.context))
+    tokens = TOKENS_PER_PARAMETER * model.parameters
+    if flags.tokens is not None:
+        tokens = _read("tokens", parse_count, flags.tokens)
+    if flags.quantize and not flags.lora:
+        raise UserError("--quantize leaves nothing to train in the matrices: add --lora 8")
+    if flags.lora is not None and not 1 <= flags.lora <= (width := model.config.width):
+        raise UserError(f"--lora is {flags.lora}: use from 1 to the model's width, {width}")
+    if flags.offload is not None and flags.optimizer != "adamw":
+        raise UserError("--offload keeps fp32 moments on the disk: omit it, or --optimizer")
+
+    link = _read("link", parse_speed, flags.link)
+    usual_node_size = NODE_SIZE if link >= CLUSTER_LINK or flags.node_link else 1
+    job = Job(
+        model,
+        batch_size=flags.devices,  # for now, since the true one depends on the replicas
+        tokens=tokens,
+        loss_chunk=flags.loss_chunk,
+        offload=None if flags.offload is None else _read("offload", parse_speed, flags.offload),
+        optimizer=flags.optimizer,
+        lora=flags.lora,
+        quantize=flags.quantize,
+        hardware=_hardware(flags),
+        devices=flags.devices,
+        tensor_parallel=flags.tensor_parallel,
+        pipeline_parallel=flags.pipeline_parallel,
+        node_size=flags.node_size or usual_node_size,
+        link=link,
+        price=flags.price,
+        utilisation=flags.utilisation,
+        overlap=flags.overlap,
+        reserve=flags.reserve,
+        paper=flags.accounting == "paper",
+    )
+    if obstacle := obstacle_to_splitting(job):
+        raise UserError(obstacle)
+    return replace(job, batch_size=_batch_size(flags, job))
+
+
+def _batch_size(flags: PlanFlags, job: Job) -> int:
+    at_once = job.replicas * (flags.micro_batch or 1)
+    if flags.batch_size is None:
+        return at_once * math.ceil(TOKENS_PER_STEP / job.model.config.context / at_once)
+    size = _read("batch-size", parse_count, flags.batch_size)
+    if size > 10**6 * job.devices:
+        raise UserError(
+            f"--batch-size {flags.batch_size} is too large: it counts sequences, not tokens"
+        )
+    if size % at_once:
+        raise UserError(
+            f"--batch-size {size} does not split evenly: use a multiple of {at_once}, such as "
+            f"{at_once * math.ceil(size / at_once)}"
+        )
+    return size
+
+
+def _hardware(flags: PlanFlags) -> Hardware:
+    hardware = HARDWARE[flags.hardware]
+    if flags.memory is not None:
+        hardware = replace(hardware, memory=_read("memory", parse_size, flags.memory))
+        if hardware.memory < 10**6:
+            raise UserError(f"--memory {flags.memory} is a few bytes: write it like 80GB")
+    if flags.node_link is not None:
+        hardware = replace(hardware, node_link=_read("node-link", parse_speed, flags.node_link))
+    given = {"fp32": flags.fp32_tflops, "fp16": flags.tflops, "bf16": flags.tflops}
+    flops = {p: (given[p] or rate / 1e12) * 1e12 for p, rate in hardware.flops.items()}
+    return replace(hardware, flops=flops)
+
+
+def _read(name: str, parse: Callable[[str], T], text: str) -> T:
+    try:
+        return parse(text)
+    except ValueError as error:
+        raise UserError(f"--{name}: {error}") from None
+
+
+def find_model(name: str) -> Sizes:
+    """Read a preset, a config.json or where one is, or a count. Raise `ValueError` for the rest."""
+    if preset := _preset(name):
+        return PRESETS[preset]
+    if path := _config_file(name):
+        try:
+            if (model := _from_config(json.loads(path.read_bytes()))).parameters > LARGEST:
+                raise ValueError("it has more than 1000T parameters")
+            return model
+        except KeyError as error:
+            raise ValueError(f"{path} has no {error}: use a model's config.json") from None
+        except (ValueError, TypeError, AttributeError, RecursionError) as error:
+            raise ValueError(
+                f"cannot use {path} ({error}): mend it, or give a count such as 7B"
+            ) from None
+    try:
+        count = parse_count(name)
+    except ValueError:
+        raise ValueError(
+            f"{name!r} is unknown: use a count such as 7B, a config.json, a name on the Hub, or "
+            + ", ".join(PRESETS)
+        ) from None
+    return of_size(count)
+
+
+def trainable_source(name: str, context: int) -> str | None:
+    """Return what `minitrain train --init-from` takes for this model, if it allows this context."""
+    if preset := _preset(name):
+        longest = LLAMA_3_POSITIONS if "llama-3" in preset else PRESETS[preset].config.context
+        return ON_THE_HUB.get(preset) if context <= longest else None
+    if not (path := _config_file(name)) or path.name != "config.json":
+        return None
+    try:
+        if not is_run(record := json.loads(path.read_bytes())):
+            from_hub(record)
+    except (ValueError, KeyError):
+        return None
+    if context > _from_config(record).config.context:
+        return None
+    return str(path.parent) if Path(name).is_file() else name
+
+
+def _preset(name: str) -> str | None:
+    """Meta's models are behind a licence on the Hub, so their names there lead here too."""
+    spellings = {
+        _plain(x): preset for preset in PRESETS for x in (preset, ON_THE_HUB.get(preset, preset))
+    }
+    return spellings.get(_plain(name))
+
+
+def _config_file(name: str) -> Path | None:
+    path = Path(name, "config.json") if Path(name).is_dir() else Path(name)
+    if path.is_file():
+        return path
+    # A mistyped path is not worth a request to the Hub.
+    is_path = name.endswith(".json") or Path(name.partition("/")[0]).exists()
+    if name in SHORT_NAMES or (re.fullmatch(r"[\w.-]+/[\w.-]+", name) and not is_path):
+        return Repository(name).find("config.json")
+    return None
+
+
+def _from_config(record: dict[str, Any]) -> Sizes:
+    if is_run(record):
+        return sizes_of(replace(model_config_in(record), dropout=0.0))
+    kind = record["model_type"]
+    if kind in ("llama", "mistral", "qwen2"):  # how they rotate, and the like, changes no cost
+        keys = [*(key for key, _ in SIZES.values()), "num_key_value_heads"]
+        if missing := [key for key in keys if kind != "llama" and key not in record]:
+            raise KeyError(missing[0])  # a Llama's default would be wrong for it
+        model = sizes_of(shape := our_shape(record))
+        biases = (shape.heads + 2 * shape.kv_heads) * shape.head_width if kind == "qwen2" else 0
+        return replace(model, parameters=model.parameters + shape.layers * biases)
+    if kind not in ARCHITECTURES:
+        raise ValueError(f"its model_type is {kind!r}, not gpt2, llama, mistral or qwen2")
+    return sizes_of(replace(from_hub(record), dropout=0.0))
+
+
+def _plain(name: str) -> str:
+    return "".join(filter(str.isalnum, name.lower()))

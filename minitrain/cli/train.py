@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from minitrain.cli.sample import SampleConfig, print_continuation, print_sample
+from minitrain.cost.activations import describe_plan
 from minitrain.errors import Stopped, UserError
 from minitrain.files import emptied_on_failure
 from minitrain.flags import flag_name, spelled
@@ -25,10 +26,8 @@ from minitrain.trainer.loop import StopRequest, train_on_ranks
 from minitrain.trainer.machine import torchrun_ranks
 from minitrain.trainer.max_memory import describe_choice
 from minitrain.trainer.pretrained import Pretrained
-from minitrain.trainer.recomputation import describe_plan
 from minitrain.trainer.run_folder import RunFolder, RunWriter, last_run
 from minitrain.trainer.start import Start, prepare
-from minitrain.trainer.state_size import census_of
 
 # A resumed run keeps its flags, so each of these has a form with --no- as well.
 SWITCHES = ("loss_chunk", "step_in_backward", "offload", "max_memory", "tensorboard")
@@ -133,7 +132,7 @@ def _summary(start: Start, run: RunFolder, resume: bool) -> str:
     ]
     if config.lora:
         frozen = "its blocks' matrices in NF4" if config.quantize else "the model"
-        trained = census_of(config).trained
+        trained = config.job.counts.trained
         lines.append(
             f"Only LoRA's {trained:,} parameters learn, at rank {config.lora}, beside {frozen}"
         )

@@ -1,26 +1,17 @@
-"""Formulas for a GPT and for a Llama: how many weights each has, and what it saves for backward."""
+"""A GPT and a Llama in numbers: their weights, what they save for backward, and known shapes."""
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 
-from minitrain.activations.plan import Option
 from minitrain.hub.architectures import ModelConfig
 from minitrain.llama import LlamaConfig
-from minitrain.measure.formulas import (
-    FP32,
-    INT64,
-    activation_bytes,
-    attention_flops,
-    block_activation_bytes,
-    matmul_flops,
-)
+from minitrain.measure.formulas import FP32, INT64, activation_bytes, block_activation_bytes
 from minitrain.measure.kernels import AttentionBytes, Kernels, attention_bytes
 from minitrain.model import GPTConfig
 
-# Norms and GELU do little arithmetic, and wait for memory. As a rough price for each number that
-# they write, this many floating-point operations take about as long.
-ELEMENTWISE = 300
+LARGEST = 10**15  # parameters
 
 
 @dataclass(frozen=True)
@@ -46,13 +37,21 @@ class Sizes:
         return replace(self, config=replace(self.config, context=context))
 
 
+class BlockBytes(NamedTuple):
+    """What a block holds for backward, if it is run in one way."""
+
+    name: str  # "none" or "full" recomputation, or the results that are kept from it
+    stored: int  # from its forward until its backward
+    working: int  # during its backward, including `stored`
+
+
 def sizes_of(config: ModelConfig) -> Sizes:
     return _gpt_sizes(config) if isinstance(config, GPTConfig) else _llama_sizes(config)
 
 
 def block_options(
     config: ModelConfig, sequences: int, dtype: torch.dtype, kernels: Kernels
-) -> list[Option]:
+) -> list[BlockBytes]:
     """List the ways to run one block, with more or less of it recomputed."""
     if isinstance(config, GPTConfig):
         return _gpt_block_options(config, sequences, dtype, kernels)
@@ -73,7 +72,7 @@ def _gpt_sizes(config: GPTConfig) -> Sizes:
 
 def _gpt_block_options(
     config: GPTConfig, sequences: int, dtype: torch.dtype, kernels: Kernels
-) -> list[Option]:
+) -> list[BlockBytes]:
     width, tokens = config.width, sequences * config.context
     everything = block_activation_bytes(config, sequences, dtype)
     vectors = tokens * width * dtype.itemsize  # one for each token, as in the block's input
@@ -83,19 +82,16 @@ def _gpt_block_options(
         in_attention, result = _attention_bytes(config, sequences, dtype, kernels)
         everything += in_attention - _attention_bytes(config, sequences, dtype, "cpu").saved
 
-    # The second run stops at the last saved tensor: before `down`, unless a dropout follows that.
-    matmuls = matmul_flops(width**2 * (12 if config.dropout else 8), tokens)
-    attention = attention_flops(config, tokens)
-    elementwise = tokens * 7 * width * ELEMENTWISE
     options = [
-        Option("full", vectors, everything, matmuls + attention + elementwise),
-        Option("none", everything, everything, 0),
+        BlockBytes("full", vectors, everything),
+        BlockBytes("none", everything, everything),
     ]
     if result is not None:
-        products = (9 if config.dropout else 8) * vectors  # the results of those same matmuls
+        # The second run stops before `down`, unless a dropout follows that.
+        matmuls = (9 if config.dropout else 8) * vectors
         options += [
-            Option("attention", vectors + result, everything, matmuls + elementwise),
-            Option("products", vectors + result + products, everything, elementwise),
+            BlockBytes("attention", vectors + result, everything),
+            BlockBytes("matmuls", vectors + result + matmuls, everything),
         ]
     return options
 
@@ -125,7 +121,7 @@ def _llama_sizes(config: LlamaConfig) -> Sizes:
 
 def _llama_block_options(
     config: LlamaConfig, sequences: int, dtype: torch.dtype, kernels: Kernels
-) -> list[Option]:
+) -> list[BlockBytes]:
     size, (queries, keys) = dtype.itemsize, _attention_widths(config)
     width, hidden, tokens = config.width, config.mlp_width, sequences * config.context
     in_attention, result = attention_bytes(config, sequences, dtype, kernels)
@@ -136,22 +132,19 @@ def _llama_block_options(
     on_top = inputs if size < FP32 else 0
     working = everything + on_top
 
-    # The second run stops at the last saved tensor, which is the input of `down`.
-    matmuls = matmul_flops(_llama_sizes(config).matrices - hidden * width, tokens)
-    elementwise = tokens * (2 * width + queries + keys + 2 * hidden) * ELEMENTWISE
     options = [
-        Option("full", inputs, working, matmuls + attention_flops(config, tokens) + elementwise),
-        Option("none", everything, everything, 0),
+        BlockBytes("full", inputs, working),
+        BlockBytes("none", everything, everything),
     ]
     if result is not None:
         attention = inputs + result
-        products = attention + tokens * (queries + 2 * keys + width + 2 * hidden) * size
+        matmuls = attention + tokens * (queries + 2 * keys + width + 2 * hidden) * size
         # In the second run, the kept queries and keys briefly stand beside their rotated versions.
         first_norm = tokens * _norm_bytes(config, size) + on_top - inputs
-        rotating = products + first_norm + tokens * (queries + keys) * size
+        rotating = matmuls + first_norm + tokens * (queries + keys) * size
         options += [
-            Option("attention", attention, working, matmuls + elementwise),
-            Option("products", products, max(working, rotating), elementwise),
+            BlockBytes("attention", attention, working),
+            BlockBytes("matmuls", matmuls, max(working, rotating)),
         ]
     return options
 
@@ -173,3 +166,45 @@ def _attention_widths(config: LlamaConfig) -> tuple[int, int]:
 def _norm_bytes(config: LlamaConfig, size: int) -> int:
     """A token's input and scale in fp32, and its result before and after the norm's weight."""
     return (config.width + 1) * FP32 + 2 * config.width * size
+
+
+# Models to plan for.
+
+
+def _llama_2(layers: int, heads: int, kv_heads: int, mlp_width: int) -> Sizes:
+    shape = LlamaConfig(32000, 4096, layers, heads, 128 * heads, kv_heads=kv_heads, tied=False)
+    return sizes_of(replace(shape, mlp_width=mlp_width))
+
+
+def _llama_3(layers: int, heads: int, mlp_width: int) -> Sizes:
+    shape = LlamaConfig(128256, 8192, layers, heads, 128 * heads, kv_heads=8, tied=False)
+    return sizes_of(replace(shape, mlp_width=mlp_width))
+
+
+def of_size(parameters: int) -> Sizes:
+    """Guess a GPT's shape from its size alone: about one block for every 128 of width."""
+    if not 10**6 <= parameters <= LARGEST:
+        raise ValueError(f"{parameters:,} parameters are out of range: use 1M to 1000T")
+    heads = max(2, round((parameters * 128 / 12) ** (1 / 3) / 64))
+    width = 64 * heads
+    vocabulary = min(32_000, parameters // (4 * width))
+    root = vocabulary * width
+    layers = max(1, round((parameters - root) / (12 * width**2)))
+    config = GPTConfig(vocabulary, 2048, layers, heads, width)
+    return Sizes(config, parameters, root, (parameters - root) // layers, 4 * width)
+
+
+PRESETS = {
+    "gpt2": sizes_of(GPTConfig(50257, 1024, layers=12, heads=12, width=768)),
+    "gpt2-medium": sizes_of(GPTConfig(50257, 1024, layers=24, heads=16, width=1024)),
+    "gpt2-large": sizes_of(GPTConfig(50257, 1024, layers=36, heads=20, width=1280)),
+    "gpt2-xl": sizes_of(GPTConfig(50257, 1024, layers=48, heads=25, width=1600)),
+    "llama-2-7b": _llama_2(layers=32, heads=32, kv_heads=32, mlp_width=11008),
+    "llama-2-13b": _llama_2(layers=40, heads=40, kv_heads=40, mlp_width=13824),
+    # Its weights were never released. This is the shape of Code Llama 34B.
+    "llama-2-34b": _llama_2(layers=48, heads=64, kv_heads=8, mlp_width=22016),
+    "llama-2-70b": _llama_2(layers=80, heads=64, kv_heads=8, mlp_width=28672),
+    "llama-3-8b": _llama_3(layers=32, heads=32, mlp_width=14336),
+    "llama-3-70b": _llama_3(layers=80, heads=64, mlp_width=28672),
+    "llama-3-405b": _llama_3(layers=126, heads=128, mlp_width=53248),
+}

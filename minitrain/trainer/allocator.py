@@ -14,8 +14,7 @@ from torch import Tensor, nn
 
 from minitrain.pieces import PIECE
 from minitrain.trainer.config import TrainConfig
-from minitrain.trainer.max_memory import limit_of
-from minitrain.trainer.run_peak import expected_peak
+from minitrain.trainer.max_memory import expected_peak, limit_of
 
 TRIM_THRESHOLD, MMAP_THRESHOLD = -1, -3  # from malloc.h
 # Just over a piece in fp32, since pieces come and go too often to be mapped each time.

@@ -10,21 +10,17 @@ from typing import Any
 
 import torch
 
+from minitrain.cost.activations import Activations, plan_activations
+from minitrain.cost.architectures import sizes_of
+from minitrain.cost.hardware import SSD, hardware_like
+from minitrain.cost.job import DTYPES, Job
+from minitrain.cost.search import divisors
 from minitrain.errors import UserError
 from minitrain.flags import NOT_NEGATIVE, SEEDS, Range, check_ranges, flag, positive, up_to
 from minitrain.hub.architectures import ARCHITECTURES, DEFAULT, ModelConfig
-from minitrain.measure.kernels import Kernels, kernels_of
 from minitrain.trainer.machine import cores, find_device, local_ranks, torchrun_ranks
-from minitrain.trainer.recomputation import (
-    BlockPlan,
-    gpt_options,
-    plan_by_rule,
-    plan_within,
-    with_adapters,
-)
 
 AUTO: Any = None  # a value that `resolve` chooses, from the machine and the other settings
-DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 STOCHASTIC = "bf16-stochastic"
 PRECISIONS = DTYPES | {STOCHASTIC: torch.bfloat16}
 SMALL: ModelConfig = ARCHITECTURES[DEFAULT].config()  # the model that no flag has changed
@@ -245,22 +241,34 @@ class TrainConfig:
         """Whether `--offload` is worth suggesting: it is off, and would not be refused."""
         return not self.offload and self.has_plain_adamw and self.device != "mps"
 
-    @property
-    def kernels(self) -> Kernels:
-        return kernels_of(self.device)
+    @cached_property
+    def job(self) -> Job:
+        """This run, as the model of memory and time takes it."""
+        return Job(
+            sizes_of(self.model).with_context(self.length),
+            self.batch_size,
+            tokens=self.steps * self.batch_size * self.length,
+            precision="bf16" if self.is_stochastic else self.precision,
+            stochastic=self.is_stochastic,
+            recompute=self.recompute,
+            activation_budget=self.activation_budget,
+            zero=3 if self.offload else self.zero,
+            micro_batch=self.micro_batch,
+            loss_chunk=self.loss_chunk,
+            step_in_backward=self.step_in_backward,
+            offload=SSD if self.offload else None,
+            optimizer=self.optimizer,
+            lora=self.lora,
+            quantize=self.quantize,
+            hardware=hardware_like(self.device, self.dtype),
+            devices=self.nproc,
+            overlap=0,  # on a CPU, the cores that compute also have to do the sending
+        )
 
     @cached_property
-    def plan(self) -> BlockPlan:
-        """What to recompute. It raises `UserError` if nothing fits the budget."""
-        model = replace(self.model, context=self.length)
-        chunked = bool(self.loss_chunk)
-        step = model, self.micro_batch, self.dtype
-        stages = gpt_options(*step, self.batch_size, chunked, self.kernels)
-        if self.lora:
-            stages = with_adapters(stages, *step, self.lora, chunked)
-        if self.activation_budget is not None and self.recompute == "selective":
-            return plan_within(stages, self.activation_budget)
-        return plan_by_rule(stages, self.recompute)
+    def plan(self) -> Activations:
+        """What each block keeps for backward. It raises `UserError` if nothing fits the budget."""
+        return plan_activations(self.job)
 
 
 def resolve(request: TrainConfig) -> TrainConfig:
@@ -303,13 +311,13 @@ def _micro_batch(request: TrainConfig, nproc: int) -> int:
     if micro_batch and share % micro_batch:
         raise UserError(
             f"--micro-batch {micro_batch} does not divide a rank's {share} sequences: use one of "
-            f"{', '.join(map(str, _divisors(share)))}, or --batch-size {near}"
+            f"{', '.join(map(str, divisors(share)))}, or --batch-size {near}"
         )
     if micro_batch:
         return micro_batch
     is_trained_llama = request.init_from and request.architecture != DEFAULT
     if is_trained_llama and not request.step_in_backward:
-        return max((n for n in _divisors(share) if n * request.length <= TOKENS_AT_ONCE), default=1)
+        return max((n for n in divisors(share) if n * request.length <= TOKENS_AT_ONCE), default=1)
     return share
 
 
@@ -390,10 +398,6 @@ def _check_savings(config: TrainConfig) -> None:
             "--step-in-backward steps each weight as soon as backward reaches it, but "
             + ", and ".join(obstacles)
         )
-
-
-def _divisors(number: int) -> list[int]:
-    return [n for n in range(1, number + 1) if number % n == 0]
 
 
 def _multiples_near(number: int, factor: int) -> str:

@@ -1,22 +1,30 @@
-"""Refusing a run that is too large, before it starts if that can be known."""
+"""Refusing a run that is too large for the memory or the disk, before it starts if we can tell."""
 
+import shutil
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
 
+from minitrain.cost.memory import least_memory, training_state
+from minitrain.cost.units import format_size
 from minitrain.errors import RankError, UserError, is_out_of_memory
+from minitrain.measure.formulas import FP32
+from minitrain.offload.disk import File
+from minitrain.trainer.checkpoint import KEPT
 from minitrain.trainer.config import TrainConfig
 from minitrain.trainer.machine import local_ranks
-from minitrain.trainer.state_size import held_bytes
 
 CONTAINER_LIMITS = ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"]
 PROCESS_BYTES = 200_000_000  # what Python and torch take in each rank, beyond the code they share
+STATE = 3 * FP32  # bytes per parameter on a disk: a weight, and Adam's two moments
+IN_MEMORY = ("tmpfs", "ramfs")  # kinds of file system
 
 
 def check_fit(config: TrainConfig) -> None:
-    """The estimate is a floor: it leaves out temporaries."""
+    """Raise `UserError` if even a lower bound is more than this machine's memory."""
     ranks, present = local_ranks(config.nproc), machine_memory()
     activations = ranks * config.plan.peak  # on any device, this checks the budget
     processes = ranks * PROCESS_BYTES
@@ -27,15 +35,8 @@ def check_fit(config: TrainConfig) -> None:
         )
     if config.device.startswith("cuda"):  # an Apple GPU has no memory of its own
         return
-    held = held_bytes(config, config.zero)
-    if config.offload:
-        held = dict.fromkeys(held, 0)
-    elif config.step_in_backward:
-        held["gradients"] = 0
-    state = ranks * sum(held.values())
-    # Without gradient accumulation, backward frees activations as it makes gradients, so the two
-    # do not peak together.
-    needed = processes + max(state, state - ranks * held["gradients"] + activations)
+    state = ranks * sum(training_state(config.job).values())
+    needed = processes + ranks * least_memory(config.job)
     if needed > present:
         raise UserError(
             f"this run needs at least {needed / 1e9:,.1f} GB of memory ({state / 1e9:,.1f} of "
@@ -63,7 +64,7 @@ def explaining_memory(config: TrainConfig) -> Iterator[None]:
 def _remedies(config: TrainConfig, state_fits: bool = True) -> str:
     size = f"{machine_memory() // 10**6}MB" if config.device == "cpu" else "SIZE"
     # An old card has no fused attention in bf16. The step inside backward cannot use fp16.
-    half = "fp16" if config.kernels == "old cuda" else "bf16"
+    half = "fp16" if config.job.hardware.kernels == "old cuda" else "bf16"
     can_halve = config.precision == "fp32" and not (half == "fp16" and config.step_in_backward)
     helps = {
         f"--max-memory {size} to have the flags chosen": config.max_memory is None,
@@ -84,3 +85,72 @@ def _remedies(config: TrainConfig, state_fits: bool = True) -> str:
 def machine_memory() -> int:
     limits = (path.read_text().strip() for path in map(Path, CONTAINER_LIMITS) if path.is_file())
     return min([psutil.virtual_memory().total, *(int(x) for x in limits if x.isdecimal())])
+
+
+# What `--offload` will ask of the disk.
+
+
+def offload_bytes(config: TrainConfig) -> tuple[int, int]:
+    """Return the size of this machine's offload files, and the bytes written to them per step."""
+    counts, here = config.job.counts, local_ranks(config.nproc)
+    count = counts.trained * here // config.nproc
+    frozen = counts.frozen_bytes(config.dtype) * here // config.nproc
+    gradient = 0 if config.step_in_backward else FP32
+    micro_batches = config.job.micro_batches
+    return frozen + count * (STATE + gradient), count * (STATE + micro_batches * gradient)
+
+
+def run_folder_bytes(config: TrainConfig, done: int, saved: int) -> int:
+    """Return the most that the run's folder will grow by. It has `saved` checkpoints so far."""
+    left = config.steps - done
+    due = left if config.save_every else min(left, 1)  # the clock may call for one at any step
+    count = config.job.counts.trained
+    # The oldest checkpoint goes only when the new one is complete. The final weights come last.
+    while_saving = (min(saved + due, KEPT + 1) - saved) * STATE
+    at_the_end = (min(saved + due, KEPT) - saved) * STATE + FP32
+    return count * max(while_saving, at_the_end)
+
+
+def check_folder(folder: Path) -> None:
+    try:
+        File(folder)
+    except OSError as error:
+        cause = "it is a file" if folder.is_file() else error.strerror
+        raise UserError(f"cannot write to {folder} ({cause}): choose another --offload") from None
+
+
+def check_disk(config: TrainConfig, run: Path, done: int, saved: int) -> list[str]:
+    """Raise `UserError` unless the offload files and the run's folder fit. Return what to say."""
+    assert config.offload
+    folder = Path(config.offload)
+    check_folder(folder)
+    (size, per_step), records = offload_bytes(config), run_folder_bytes(config, done, saved)
+    home = next(path for path in [run, *run.absolute().parents] if path.exists())
+    needs: Counter[int] = Counter()  # by disk
+    for path, need in (folder, size), (home, records):
+        needs[path.stat().st_dev] += need
+    uses = (
+        f"{format_size(size)} of offloaded state in {folder}, and up to {format_size(records)} "
+        "of checkpoints and final weights"
+    )
+    for path in folder, home:
+        if (free := shutil.disk_usage(path).free) < (need := needs[path.stat().st_dev]):
+            raise UserError(
+                f"the disk of {path} has {format_size(free)} free, and this run needs "
+                f"{format_size(need)} there ({uses}): make room, choose another --offload or "
+                "--out, or keep one checkpoint with --save-every 0"
+            )
+    total = format_size(per_step * (config.steps - done))
+    notes = [
+        f"Disk space needed: {uses}",
+        f"Each step writes {format_size(per_step)}, which wears an SSD: {total} in this run",
+    ]
+    if _file_system_of(folder) in IN_MEMORY:
+        notes.append(f"Warning: {folder} is in RAM, so nothing is saved: offload to a real disk")
+    return notes
+
+
+def _file_system_of(folder: Path) -> str:
+    kinds = {Path(part.mountpoint): part.fstype for part in psutil.disk_partitions(all=True)}
+    real = folder.resolve()
+    return next((kinds[path] for path in [real, *real.parents] if path in kinds), "")

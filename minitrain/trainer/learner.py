@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from minitrain.chunked_loss import chunked_loss_share, end_in_the_loss
+from minitrain.cost.activations import apply_plan
 from minitrain.data import IGNORE, Batch
 from minitrain.hub.architectures import Model
 from minitrain.hub.loading import empty_model, initialiser
@@ -35,7 +36,6 @@ from minitrain.quantized.adamw8bit import AdamW8bit
 from minitrain.trainer.allocator import trim_between
 from minitrain.trainer.checkpoint import Checkpoint
 from minitrain.trainer.config import TrainConfig
-from minitrain.trainer.recomputation import apply_plan
 
 SCALES = [f"{kind}_scale" for kind in MOMENTS]  # of the moments that are kept in 8 bits
 

@@ -9,10 +9,10 @@ import torch
 from tqdm import tqdm
 
 from minitrain.cost.architectures import Sizes, sizes_of
+from minitrain.cost.hardware import HARDWARE
+from minitrain.cost.speed import flops_per_token
 from minitrain.data import IGNORE, Batch
 from minitrain.extras import optional
-from minitrain.measure.formulas import attention_flops, matmul_flops
-from minitrain.measure.hardware import HARDWARE
 from minitrain.terminal import say
 from minitrain.trainer.config import TrainConfig
 from minitrain.trainer.machine import peak_memory
@@ -133,7 +133,4 @@ def peak_flops(gpu: str, config: TrainConfig) -> float | None:
 
 def model_flops(model: Sizes, lengths: list[int], frozen: bool = False) -> int:
     """Count a forward and a backward pass. Recomputation and padding are no credit to a run."""
-    layers = model.config.layers
-    attention = sum(attention_flops(model.with_context(n).config, n) for n in lengths)
-    matmuls = matmul_flops(layers * model.matrices + model.head, sum(lengths))
-    return (2 if frozen else 3) * matmuls + 3 * layers * attention  # frozen weights get no gradient
+    return sum(n * flops_per_token(model.with_context(n), frozen=frozen) for n in lengths if n)

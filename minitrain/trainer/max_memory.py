@@ -1,23 +1,41 @@
-"""`--max-memory`: of the exact techniques, the fastest mix that fits."""
+"""`--max-memory`: of the exact techniques, the fastest mix that fits.
+
+`cost/` gives each mix's time, and an upper bound for its tensors. To that we add the processes.
+"""
 
 import math
 from collections.abc import Collection, Iterator
 from dataclasses import replace
+from functools import cache
 from itertools import product
 
-from minitrain.cost.architectures import sizes_of
+import psutil
+
+from minitrain.cost.memory import loading_bytes, most_memory, sampling_bytes, saving_bytes
+from minitrain.cost.search import divisors
+from minitrain.cost.speed import step_seconds
+from minitrain.cost.units import format_size, parse_size
 from minitrain.errors import UserError
 from minitrain.flags import spelled
 from minitrain.trainer.config import AUTO, TrainConfig, resolve
-from minitrain.trainer.disk_use import offload_bytes
-from minitrain.trainer.run_peak import MB, expected_peak
-from minitrain.trainer.sizes import format_size, parse_size
+from minitrain.trainer.fit import offload_bytes
+from minitrain.trainer.machine import local_ranks, torchrun_ranks
 
 CHUNKS = (None, 32, 64, 128, 256, 512, 1024)
 BUDGETS = 8  # steps from a rule's activation memory up to that of no recomputation
-# Going over the weights once more is a wait for memory. As a rough price for each weight, this many
-# floating-point operations take about as long. A GPU computes faster, and so waits longer.
-CPU_PASS, GPU_PASS = 100, 1000
+SAMPLE = 500  # the most tokens that the closing sample writes
+
+MB = 10**6
+# What a process takes beyond its tensors and its start.
+# The book's benchmarks/max_memory.py checks the sum.
+TRAINING = 150 * MB  # the parts of torch that training loads, and the pages of its kernels
+PER_THREAD = 16 * MB  # the kernels' scratch space
+PER_BLOCK = MB // 4  # modules, hooks and autograd's graph
+PER_TOKEN = 2000  # of the vocabulary, for the tokenizer
+REPORTING = 30 * MB  # the closing plot
+# On a GPU. These are allowances, and have not been measured.
+CUDA_CONTEXT = 800 * MB
+CUDA_ALLOCATOR = 1.1  # it rounds sizes up, and leaves gaps
 
 
 def limit_of(size: str) -> int:
@@ -40,18 +58,17 @@ def choose(request: TrainConfig, given: Collection[str] = ()) -> TrainConfig:
     fitting = [mix for mix in mixes(request, given) if expected_peak(mix) <= limit]
     if not fitting:
         raise UserError(_refusal(request, given))
-    best = min(fitting, key=extra_work)
+    best = min(fitting, key=seconds)
     if best.recompute != "none" and request.recompute is request.activation_budget is None:
         partly = (mix for mix in _recomputing_less(best) if expected_peak(mix) <= limit)
-        best = min([best, *partly], key=extra_work)
+        best = min([best, *partly], key=seconds)
     return best
 
 
 def mixes(request: TrainConfig, given: Collection[str] = ()) -> list[TrainConfig]:
     """List every way to fill in the micro-batch, the recomputation and the loss chunk."""
     usual = resolve(request)
-    share = usual.batch_size // usual.nproc
-    sizes = [size for size in range(1, share + 1) if share % size == 0]
+    sizes = divisors(usual.batch_size // usual.nproc)
     if request.micro_batch or request.step_in_backward:
         sizes = [usual.micro_batch]
     rules = ["none", "selective", "full"]
@@ -73,17 +90,34 @@ def mixes(request: TrainConfig, given: Collection[str] = ()) -> list[TrainConfig
     return found
 
 
-def extra_work(mix: TrainConfig) -> int:
-    """Price what a mix adds to a step, in floating-point operations."""
-    sizes = sizes_of(mix.model)
-    one_pass = CPU_PASS if mix.device == "cpu" else GPU_PASS
-    # A micro-batch goes over the weights in forward, in backward and to add its gradients. That
-    # takes several times as long if they travel, between ranks or to a disk.
-    passes = 12 if mix.offload or (mix.zero > 1 and mix.nproc > 1) else 3
-    chunks = math.ceil(mix.micro_batch * mix.length / mix.loss_chunk) if mix.loss_chunk else 0
-    waiting = one_pass * (passes * sizes.parameters + chunks * sizes.head)
-    recomputing = sum(option.cost for option in mix.plan.options)
-    return mix.batch_size // (mix.nproc * mix.micro_batch) * (waiting + recomputing)
+def seconds(mix: TrainConfig) -> float:
+    return sum(step_seconds(mix.job).values())
+
+
+def expected_peak(config: TrainConfig) -> int:
+    """Return the resident bytes of all the run's processes on this machine, or those of one GPU."""
+    job = config.job
+    training = max(loading_bytes(job), most_memory(job), saving_bytes(job))
+    if config.device.startswith("cuda"):
+        return CUDA_CONTEXT + round(CUDA_ALLOCATOR * training)
+    sampling = sampling_bytes(job, tokens=min(config.model.context, config.length + SAMPLE))
+    ranks = local_ranks(config.nproc)
+    working = TRAINING + config.threads * PER_THREAD + config.layers * PER_BLOCK
+    has_launcher = bool(torchrun_ranks()) or not config.trains_in_place
+    processes = (ranks + has_launcher) * (bytes_at_start() + working)
+    processes += PER_TOKEN * config.vocab_size + REPORTING
+    if has_launcher:  # it writes the closing sample, and each process counts with its own peak
+        return processes + ranks * training + sampling
+    return processes + max(training, sampling)
+
+
+@cache
+def bytes_at_start() -> int:
+    """Measure Python with torch imported, since that depends on the system and on torch's build.
+
+    Round it up coarsely, so that the same command makes the same choice each time.
+    """
+    return 50 * MB * max(5, math.ceil(psutil.Process().memory_info().rss / (50 * MB)))
 
 
 def describe_choice(config: TrainConfig) -> str:

@@ -23,14 +23,12 @@ from minitrain.inputs.tokens import Examples
 from minitrain.parallel.full_state import Init
 from minitrain.trainer.checkpoint import Checkpoint, checkpoints_in, step_of
 from minitrain.trainer.config import AUTO, SHAPE, TrainConfig, resolve
-from minitrain.trainer.disk_use import check_disk
-from minitrain.trainer.fit import check_fit
+from minitrain.trainer.fit import check_disk, check_fit
 from minitrain.trainer.log import tensorboard_writer
 from minitrain.trainer.machine import bf16_notes, torchrun_ranks
-from minitrain.trainer.max_memory import choose, limit_of
+from minitrain.trainer.max_memory import bytes_at_start, choose, limit_of
 from minitrain.trainer.pretrained import Pretrained, base_of, check_end_can_be_learned, checksum_of
 from minitrain.trainer.run_folder import RunFolder
-from minitrain.trainer.run_peak import bytes_at_start
 
 FINE_TUNING_LR = 1e-4  # the default for a new model would wreck a trained one
 LORA_LR = 1e-3  # an adapter starts from nothing, and has far fewer ways to move

@@ -14,12 +14,12 @@ from support import assert_same_bits
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import minitrain as mt
+from minitrain.cost.units import format_size, parse_size
 from minitrain.data import training_batch
 from minitrain.errors import UserError
 from minitrain.model import Block
 from minitrain.trainer.config import TrainConfig, resolve
 from minitrain.trainer.learner import Learner
-from minitrain.trainer.sizes import format_size, parse_size
 
 aten = torch.ops.aten
 

@@ -1,25 +1,23 @@
 """The planner on many GPUs: published runs, two kinds of link, and a model that is split."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 from support import chapter_script
 
 import minitrain as mt
-from minitrain.measure.hardware import HARDWARE
-from minitrain.planner.architecture import gpt
-from minitrain.planner.computing import PASSES
-from minitrain.planner.estimate import estimate
-from minitrain.planner.job import Mix
-from minitrain.planner.question import Question
-from minitrain.planner.traffic import ring_speed
+from minitrain.cli.plan import PlanFlags, read_job
+from minitrain.cost.activations import PASSES
+from minitrain.cost.architectures import PRESETS, sizes_of
+from minitrain.cost.hardware import HARDWARE
+from minitrain.cost.job import Job
+from minitrain.cost.search import estimate
+from minitrain.cost.speed import bytes_sent, ring_speed
 from minitrain.simple.pipeline import one_f_one_b, timetable
 from minitrain.simple.tensor_parallel import split_llama
 
 published = chapter_script("12_cost", "published")
 RUNS = list(published.mosaic_runs())
-PLAIN = Mix("bf16", "none", 0, 1)
+LLAMA = PRESETS["llama-2-7b"]
 
 
 def test_of_the_held_out_runs_90_percent_fit_and_85_are_timed_within_15():
@@ -62,26 +60,19 @@ def test_what_is_too_large_is_still_called_so():
     ],
 )
 def test_a_collective_goes_at_the_speed_of_its_narrowest_place(flags, ranks, stride, gigabytes):
-    assert ring_speed(Question(devices=64, **flags).job(), ranks, stride) == gigabytes * 1e9
-
-
-def test_a_utilisation_is_worked_out_unless_it_is_given():
-    assert [Question(**given).job().utilisation for given in ({}, {"utilisation": 0.42})] == [
-        None,
-        0.42,
-    ]
+    job = read_job(PlanFlags(devices=64, **flags))
+    assert ring_speed(job, ranks, stride) == gigabytes * 1e9
 
 
 def test_the_bubble_is_the_timetables():
-    job = Question(devices=4, pipeline_parallel=4, batch_size="6").job()
-    seconds = estimate(job, PLAIN).seconds
+    seconds = estimate(Job(LLAMA, batch_size=6, devices=4, pipeline_parallel=4)).seconds
     ticks = max(taken.stop for taken in timetable(one_f_one_b(4, 6)).values())
     assert 1 + seconds["bubble"] / seconds["compute"] == pytest.approx(ticks / (3 * 6))
 
 
 def test_slices_divide_everything_and_stages_all_but_the_activations():
     whole, sliced, staged = (
-        estimate(Question(batch_size="8", **flags).job(), PLAIN).memory
+        estimate(Job(LLAMA, batch_size=8, **flags)).memory
         for flags in (
             {"devices": 1},
             {"devices": 4, "tensor_parallel": 4},
@@ -102,8 +93,10 @@ def test_a_blocks_all_reduces_are_those_of_the_page(on_ranks):
         return traffic.sent
 
     def planned(config):
-        job = Question(devices=2, tensor_parallel=2, batch_size="3").job()
-        return estimate(replace(job, model=gpt(config)), Mix("fp32", "none", 0, 3)).sent
+        job = Job(
+            sizes_of(config), 3, precision="fp32", micro_batch=3, devices=2, tensor_parallel=2
+        )
+        return bytes_sent(job)
 
     one, two = (mt.LlamaConfig(layers=layers, width=16) for layers in (1, 2))
     assert on_ranks(2, lambda: measured(two) - measured(one)) == [planned(one)] * 2

@@ -10,16 +10,18 @@ import torch
 from cells import definitions
 from hypothesis import given
 from hypothesis import strategies as st
+from llamas import run_of
 from support import gpt_configs, needs_the_pool, random_tokens
 from torch.utils.flop_counter import FlopCounterMode
 
 import minitrain as mt
+from minitrain.cli.plan import PlanFlags, find_model, read_job
+from minitrain.cost.architectures import PRESETS, of_size, sizes_of
+from minitrain.cost.job import Job
+from minitrain.cost.search import cheapest, estimate, estimate_all
+from minitrain.cost.speed import bytes_sent, flops_per_token
+from minitrain.data import training_batch
 from minitrain.measure.formulas import state_bytes
-from minitrain.planner.architecture import PRESETS, find_architecture, gpt, of_size
-from minitrain.planner.estimate import cheapest, estimate, estimate_all, flops_per_token
-from minitrain.planner.evidence import LLAMA_2_HOURS, estimate_here, llama_2_hours, measure_step
-from minitrain.planner.job import Mix
-from minitrain.planner.question import Question
 from minitrain.trainer.config import TrainConfig, resolve
 from minitrain.trainer.learner import Learner
 
@@ -31,6 +33,23 @@ WORKLOADS = {
 }
 
 
+def measure_step(config):
+    """Return this rank's peak memory and traffic in a step of the trainer."""
+    learner = Learner(config)
+    batch = training_batch(torch.arange(2000) % 256, config.batch_size, config.context, 0, 0)
+    with mt.measure_traffic() as traffic:
+        learner.step(batch, 1)  # which also makes Adam's moments
+    with mt.measure_memory(learner.optimizer) as memory:
+        learner.step(batch, 2)
+    return memory.at_peak.total, traffic.sent
+
+
+def assert_is_as_planned(on_ranks, config):
+    peak, sent = map(max, zip(*on_ranks(2, measure_step, config), strict=True))
+    assert estimate(config.job).peak == pytest.approx(peak, rel=0.1), config
+    assert bytes_sent(config.job) == pytest.approx(sent, rel=0.02), config  # labels and padding
+
+
 @pytest.mark.parametrize("workload", WORKLOADS)
 @pytest.mark.parametrize(
     "precision", ["fp32", *(pytest.param(p, marks=pytest.mark.slow) for p in ("fp16", "bf16"))]
@@ -39,11 +58,24 @@ WORKLOADS = {
 def test_every_mix_is_within_a_tenth_of_the_measured_peak(on_ranks, workload, precision):
     base = replace(WORKLOADS[workload], precision=precision, nproc=2, device="cpu")
     for recompute, zero in product(["none", "selective", "full"], range(4)):
-        config = resolve(replace(base, recompute=recompute, zero=zero))
-        peak, sent = map(max, zip(*on_ranks(2, measure_step, config), strict=True))
-        planned = estimate_here(config)
-        assert planned.peak == pytest.approx(peak, rel=0.1), planned.mix
-        assert planned.sent == pytest.approx(sent, rel=0.02), planned.mix  # labels and padding
+        assert_is_as_planned(on_ranks, resolve(replace(base, recompute=recompute, zero=zero)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize(
+    ("shape", "batch"),
+    [
+        ({"width": 64, "context": 64}, {"batch_size": 8}),
+        ({"width": 128, "context": 8, "tied": False}, {"batch_size": 4, "micro_batch": 1}),
+    ],
+)
+@needs_the_pool
+def test_so_is_a_llama(on_ranks, shape, batch, precision):
+    config = mt.LlamaConfig(layers=3, kv_heads=2, **shape)
+    for recompute, zero in product(["none", "selective", "full"], [0, 3]):
+        run = run_of(config, precision=precision, nproc=2, recompute=recompute, zero=zero, **batch)
+        assert_is_as_planned(on_ranks, run)
 
 
 @pytest.mark.slow
@@ -66,10 +98,7 @@ def test_so_are_the_methods_of_later_chapters(on_ranks, tmp_path, method):
     config = resolve(
         TrainConfig(**shape, **method, recompute="full", init_from="any", nproc=2, device="cpu")
     )
-    peak, sent = map(max, zip(*on_ranks(2, measure_step, config), strict=True))
-    planned = estimate_here(config)
-    assert planned.peak == pytest.approx(peak, rel=0.1)
-    assert planned.sent == pytest.approx(sent, rel=0.02)
+    assert_is_as_planned(on_ranks, config)
 
 
 @given(gpt_configs(), st.sampled_from(["none", "full"]))
@@ -80,7 +109,9 @@ def test_the_flops_are_those_that_stock_counts(config, recompute):
         block.forward = partial(mt.recompute, block.forward)
     with FlopCounterMode(display=False) as counter:
         model(tokens).sum().backward()
-    assert flops_per_token(gpt(config), recompute) * tokens.numel() == counter.get_total_flops()
+    assert (
+        flops_per_token(sizes_of(config), recompute) * tokens.numel() == counter.get_total_flops()
+    )
 
 
 def test_frozen_weights_take_two_products_in_place_of_three():
@@ -89,7 +120,7 @@ def test_frozen_weights_take_two_products_in_place_of_three():
     model.position_embedding.requires_grad_()
     with FlopCounterMode(display=False) as counter:
         model(random_tokens(config, 1)).sum().backward()
-    assert 64 * flops_per_token(gpt(config), frozen=True) == counter.get_total_flops()
+    assert 64 * flops_per_token(sizes_of(config), frozen=True) == counter.get_total_flops()
 
 
 def test_selective_recomputation_repeats_what_stock_counts():
@@ -99,7 +130,9 @@ def test_selective_recomputation_repeats_what_stock_counts():
         )
         with FlopCounterMode(display=False) as counter:
             learner.model(torch.zeros(1, 64, dtype=torch.long)).sum().backward()
-        return counter.get_total_flops(), 64 * flops_per_token(gpt(learner.config.model), recompute)
+        return counter.get_total_flops(), 64 * flops_per_token(
+            sizes_of(learner.config.model), recompute
+        )
 
     (stock, ours), (more_stock, more_ours) = counted("none"), counted("selective")
     assert more_ours - ours == more_stock - stock > 0
@@ -122,7 +155,7 @@ def test_selective_recomputation_repeats_what_stock_counts():
     ],
 )
 def test_the_presets_have_the_published_sizes(name, count):
-    assert find_architecture(name).parameters == count
+    assert find_model(name).parameters == count
 
 
 @pytest.mark.parametrize(
@@ -140,7 +173,7 @@ def test_a_config_has_the_parameters_and_flops_that_transformers_builds(tmp_path
     with FlopCounterMode(display=False) as counter:
         model(torch.zeros(1, 10, dtype=torch.long)).logits.sum().backward()
 
-    ours = find_architecture(str(tmp_path)).with_context(10)
+    ours = find_model(str(tmp_path)).with_context(10)
     assert ours.parameters == sum(p.numel() for p in model.parameters())
     assert 10 * flops_per_token(ours) == pytest.approx(
         counter.get_total_flops(), rel=0.001
@@ -148,7 +181,7 @@ def test_a_config_has_the_parameters_and_flops_that_transformers_builds(tmp_path
 
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "mamba"}))
     with pytest.raises(ValueError, match="mamba"):
-        find_architecture(str(tmp_path))
+        find_model(str(tmp_path))
 
 
 @given(st.floats(6, 13))
@@ -177,17 +210,22 @@ ZERO_PAPER = {  # GB per device at stages 1, 2 and 3
 
 @pytest.mark.parametrize(("parameters", "devices"), ZERO_PAPER)
 def test_the_zero_papers_table(parameters, devices):
-    job = Question(f"{parameters:g}", devices=devices, accounting="paper").job()
+    job = read_job(PlanFlags(model=f"{parameters:g}", devices=devices, accounting="paper"))
     for stage, printed in enumerate(ZERO_PAPER[parameters, devices].split(), start=1):
         last_digit = 10.0 ** -len(printed.partition(".")[2])
         state = state_bytes(int(parameters), torch.float16, stage, devices, paper=True)
         assert abs(sum(state.values()) / 1e9 - float(printed)) <= last_digit
-        planned = estimate(job, Mix("fp16", "none", stage, 1)).memory
+        planned = estimate(replace(job, precision="fp16", zero=stage)).memory
         assert {kind: planned[kind] for kind in state} == state
 
 
 def test_one_utilisation_gives_llama_2s_hours_to_about_a_tenth():
-    errors = [llama_2_hours(size) / hours - 1 for size, hours in LLAMA_2_HOURS.items()]
+    # A100-80GB hours for 2T tokens, from Touvron et al. 2023.
+    published = {"7b": 184_320, "13b": 368_640, "34b": 1_038_336, "70b": 1_720_320}
+    errors = []
+    for size, hours in published.items():
+        job = Job(PRESETS[f"llama-2-{size}"], 1024, tokens=2 * 10**12, utilisation=0.42)
+        errors.append(estimate(job).hours / hours - 1)
     assert [round(100 * error) for error in errors] == [6, 0, -10, 10]
 
 
@@ -199,26 +237,27 @@ def test_the_rule_of_thumb_leaves_out_attention():
 
 
 def test_time_and_money_by_hand():
-    question = Question(
-        "gpt2", "1B", batch_size="8", devices=2, tflops=100, utilisation=0.5, price=3
-    )
+    run = {"model": "gpt2", "tokens": "1B", "batch_size": "8"}
+    machines = {"devices": 2, "tflops": 100, "link": "1GB/s", "utilisation": 0.5, "price": 3}
     flops, sent = 1e9 * flops_per_token(PRESETS["gpt2"]), 4 * PRESETS["gpt2"].parameters
     computing, sending = flops / (2 * 50e12), 1e9 / (8 * 1024) * sent / 1e9
     for overlap, seconds in [(0, computing + sending), (1, max(computing, sending))]:
-        job = replace(question, link="1GB/s", overlap=overlap).job()
-        planned = estimate(job, Mix("bf16", "none", 0, 4))
+        job = read_job(PlanFlags(**run, **machines, overlap=overlap))
+        planned = estimate(replace(job, micro_batch=4))
         assert (planned.hours, planned.cost) == pytest.approx((seconds / 3600, 6 * seconds / 3600))
 
 
 @given(st.sampled_from(list(PRESETS)), st.sampled_from([1, 8, 64]), st.integers(8, 200))
 def test_the_advice_is_the_cheapest_that_fits(name, devices, gigabytes):
-    job = Question(
-        name, devices=devices, memory=f"{gigabytes}GB", batch_size=str(4 * devices)
-    ).job()
-    costs = []
-    for mix in product(["fp32", "fp16", "bf16"], ["none", "selective", "full"], range(4)):
+    sizes = {"memory": f"{gigabytes}GB", "batch_size": str(4 * devices)}
+    job, costs = read_job(PlanFlags(model=name, devices=devices, **sizes)), []
+    for precision, rule, zero in product(
+        job.hardware.flops, ["none", "selective", "full"], range(4)
+    ):
+        mix = replace(job, precision=precision, recompute=rule, zero=zero)
         plain, chunked = (
-            [estimate(job, Mix(*mix, n, chunk)) for n in (1, 2, 4)] for chunk in (None, 2048)
+            [estimate(replace(mix, micro_batch=n, loss_chunk=chunk)) for n in (1, 2, 4)]
+            for chunk in (None, 2048)
         )
         fitting = [
             [e.cost for e in some if e.peak <= 0.9 * gigabytes * 1e9] for some in (plain, chunked)

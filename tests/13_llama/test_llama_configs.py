@@ -10,10 +10,10 @@ from llamas import llama_configs, stock_llama, under_their_names
 from support import assert_same_bits, gradients
 
 import minitrain as mt
+from minitrain.cli.plan import find_model
 from minitrain.hub.architectures import from_hub
 from minitrain.hub.llama import their_config
 from minitrain.llama import rotary_frequencies
-from minitrain.planner.architecture import find_architecture
 
 BASE = {
     "model_type": "llama",
@@ -112,7 +112,7 @@ def test_the_rest_are_refused_by_name(setting):
 def test_the_planner_takes_what_only_the_trainer_must_refuse(tmp_path):
     for setting in COSTS_THE_SAME:
         (tmp_path / "config.json").write_text(json.dumps(BASE | setting))
-        assert find_architecture(str(tmp_path)).parameters == from_hub(BASE).parameter_count
+        assert find_model(str(tmp_path)).parameters == from_hub(BASE).parameter_count
 
 
 @pytest.mark.parametrize(

@@ -1,26 +1,20 @@
-"""The Llama's formulas are the meter's figures, and the trainer and the planner keep to them."""
+"""The Llama's formulas are the meter's figures, and the trainer keeps to them."""
 
-import json
 from dataclasses import replace
-from itertools import product
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from llamas import llama_configs, run_of
-from support import dtypes, needs_the_pool, random_batch
+from support import dtypes, random_batch
 
 import minitrain as mt
+from minitrain.cost.activations import apply_plan
 from minitrain.cost.architectures import block_options, outer_bytes, sizes_of
 from minitrain.data import training_batch
 from minitrain.loss import accumulate_gradients, loss_share
-from minitrain.planner import report
-from minitrain.planner.estimate import estimate_all
-from minitrain.planner.evidence import estimate_here, measure_step
-from minitrain.planner.question import Question
 from minitrain.trainer.learner import Learner
-from minitrain.trainer.recomputation import apply_plan
 
 configs = llama_configs(dropout=(0.0, 0.1))
 
@@ -87,31 +81,3 @@ def test_the_trainer_keeps_to_its_plan(config, precision, share):
     allowance = 2 * 5 * (config.context + 1) * 8 + 8 * 4 * 4
     for planned in (run(recompute="selective"), run(recompute="full")):
         assert 0 <= planned.plan.peak - measured_activations(planned) <= allowance
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
-@pytest.mark.parametrize(
-    ("shape", "batch"),
-    [
-        ({"width": 64, "context": 64}, {"batch_size": 8}),
-        ({"width": 128, "context": 8, "tied": False}, {"batch_size": 4, "micro_batch": 1}),
-    ],
-)
-@needs_the_pool
-def test_the_planner_is_within_a_tenth_of_the_measured_peak(on_ranks, shape, batch, precision):
-    config = mt.LlamaConfig(layers=3, kv_heads=2, **shape)
-    for recompute, zero in product(["none", "selective", "full"], [0, 3]):
-        run = run_of(config, precision=precision, nproc=2, recompute=recompute, zero=zero, **batch)
-        peak, sent = map(max, zip(*on_ranks(2, measure_step, run), strict=True))
-        planned = estimate_here(run)
-        assert planned.peak == pytest.approx(peak, rel=0.1), planned.mix
-        assert planned.sent == pytest.approx(sent, rel=0.02), planned.mix
-
-
-def test_a_llamas_plan_has_all_the_keys_of_a_gpts():
-    gpt, llama = (
-        json.loads(report.as_json(job, estimate_all(job)))["assumptions"]["model"]
-        for job in (Question("gpt2").job(), Question("llama-2-7b").job())
-    )
-    assert gpt.keys() == llama.keys() and gpt["config"].keys() <= llama["config"].keys()

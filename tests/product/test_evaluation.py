@@ -13,8 +13,8 @@ from support import assert_same_bits
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from minitrain.chat import Example, padded_batch
-from minitrain.planner.architecture import gpt
-from minitrain.planner.estimate import flops_per_token
+from minitrain.cost.architectures import sizes_of
+from minitrain.cost.speed import flops_per_token
 from minitrain.trainer import log
 from minitrain.trainer.config import TrainConfig, resolve
 from minitrain.trainer.run_folder import RunFolder
@@ -103,7 +103,7 @@ def test_speed_counts_no_padding_and_mfu_needs_a_known_gpu(monkeypatch, gpu, pea
 
     figures = log.Stopwatch(config).figures(batch)
 
-    flops = sum(n * flops_per_token(gpt(config.model).with_context(n)) for n in (3, 7))
+    flops = sum(n * flops_per_token(sizes_of(config.model).with_context(n)) for n in (3, 7))
     mfu = {"mfu": flops / 2 / (2 * peak)} if peak else {}
     assert figures == {"tokens_per_second": 5, "peak_memory": 7, **mfu}
 

@@ -11,19 +11,17 @@ from support import assert_same_bits, profiler_peak, random_batch
 
 import minitrain as mt
 from minitrain import chunked_loss, llama
-from minitrain.cost.architectures import block_options
+from minitrain.cost.activations import apply_plan, priced_options
+from minitrain.cost.architectures import PRESETS, block_options
+from minitrain.cost.hardware import HARDWARE
+from minitrain.cost.job import DTYPES, Job
+from minitrain.cost.memory import most_memory, training_state
 from minitrain.errors import UserError
 from minitrain.hub.architectures import architecture_of
 from minitrain.loss import loss_share
-from minitrain.planner.job import Mix
-from minitrain.planner.peak import saved_bytes
-from minitrain.planner.question import Question
 from minitrain.sampling import KVCache
 from minitrain.trainer import fit
-from minitrain.trainer.config import DTYPES
 from minitrain.trainer.learner import Learner
-from minitrain.trainer.recomputation import apply_plan
-from minitrain.trainer.tensor_peak import TensorPeak
 
 LLAMA = mt.LlamaConfig(vocab_size=32, context=20, layers=2, heads=4, kv_heads=2, width=32)
 SMOL_LM2 = mt.LlamaConfig(49152, 2048, layers=30, heads=9, kv_heads=3, width=576, mlp_width=1536)
@@ -123,13 +121,14 @@ def test_the_bound_on_tensors_holds_where_attention_is_written_out(recompute, dr
     run = run_of(config, batch_size=2, recompute=recompute)
     with gpus.as_on("mps"):
         peak = profiler_peak(lambda: Learner(run).step(random_batch(config, 2), step=1))
-    assert peak <= TensorPeak(replace(run, device="mps")).training() < 1.25 * peak
+    assert peak <= most_memory(replace(run, device="mps").job) < 1.25 * peak
 
 
 def test_the_planner_counts_the_copies_on_a_t4():
     def saved(hardware):
-        job = Question("llama-3-8b", hardware=hardware, context="1024").job()
-        return saved_bytes(job, Mix("fp16", "none", 3, micro_batch=1)).whole
+        model = PRESETS["llama-3-8b"].with_context(1024)
+        job = Job(model, batch_size=1, precision="fp16", hardware=HARDWARE[hardware])
+        return priced_options(job)["none"].stored
 
     tokens, more_heads, head_width = 1024, 32 - 8, 128
     assert saved("t4") - saved("a100-80gb") == 2 * tokens * more_heads * head_width * 2
@@ -167,8 +166,9 @@ def test_the_bound_on_tensors_has_the_fp32_copy_of_the_head_that_the_chunked_los
     with gpus.as_on("mps"):
         learner = Learner(run)
         in_a_step = profiler_peak(lambda: learner.step(random_batch(config, 1), step=1))
-    bound = TensorPeak(replace(run, device="mps"))
-    assert bound.state + in_a_step <= bound.step()
+    job = replace(run, device="mps").job
+    state = training_state(job)
+    assert state["parameters"] + state["optimizer state"] + in_a_step <= most_memory(job)
 
 
 @pytest.mark.parametrize(("card", "half"), [((7, 5), "fp16"), ((8, 0), "bf16")])

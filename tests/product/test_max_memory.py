@@ -9,15 +9,14 @@ import pytest
 from product.saved_runs import result
 from support import assert_same_bits, profiler_peak, random_batch
 
+from minitrain.cost.memory import least_memory, loading_bytes, most_memory
 from minitrain.errors import UserError
 from minitrain.precision.native import has_fast_matmul
-from minitrain.trainer import allocator, fit, run_peak
+from minitrain.trainer import allocator, fit, max_memory
 from minitrain.trainer.config import DTYPES, TrainConfig, resolve
 from minitrain.trainer.learner import Learner
-from minitrain.trainer.max_memory import choose, extra_work, mixes
+from minitrain.trainer.max_memory import choose, expected_peak, mixes, seconds
 from minitrain.trainer.run_folder import RunFolder
-from minitrain.trainer.run_peak import expected_peak
-from minitrain.trainer.tensor_peak import TensorPeak
 
 LARGE = TrainConfig(layers=8, width=512, heads=8, context=512, vocab_size=32768, device="cpu")
 LARGE = replace(LARGE, batch_size=4, threads=1)
@@ -28,7 +27,7 @@ EMULATED = [name for name in ("fp16", "bf16") if not has_fast_matmul(DTYPES[name
 @pytest.fixture(autouse=True)
 def a_new_process(monkeypatch):
     """This one has grown by whatever the other tests have loaded."""
-    monkeypatch.setattr(run_peak, "bytes_at_start", lambda: 250_000_000)
+    monkeypatch.setattr(max_memory, "bytes_at_start", lambda: 250_000_000)
 
 
 @pytest.fixture(autouse=True)
@@ -78,8 +77,8 @@ def allocated_by(run):
 
 
 def assert_is_a_close_bound(measured, run):
-    predicted = max(TensorPeak(run).loading(), TensorPeak(run).step())
-    assert measured <= predicted < 2 * measured
+    predicted = max(loading_bytes(run.job), most_memory(run.job))
+    assert least_memory(run.job) <= measured <= predicted < 2 * measured
 
 
 @pytest.mark.slow
@@ -109,7 +108,7 @@ METHODS = [
 def test_the_prediction_is_enough_for_the_other_methods(seed):
     run = resolve(replace(drawn_run(seed, nproc=1), zero=None, **METHODS[seed % 4]))
     if run.dtype in (DTYPES[name] for name in ("fp32", *EMULATED)):
-        assert allocated_by(run) <= max(TensorPeak(run).loading(), TensorPeak(run).step())
+        assert allocated_by(run) <= max(loading_bytes(run.job), most_memory(run.job))
     else:
         pytest.skip("this CPU's own half products take scratch space")
 
@@ -119,7 +118,7 @@ def test_less_memory_never_gives_a_faster_mix_and_each_fits():
     sizes = [peaks[0] + (peaks[-1] - peaks[0]) * part // 8 for part in range(9)]
     chosen = [choose(replace(LARGE, max_memory=str(size))) for size in sizes]
     assert all(expected_peak(mix) <= size for mix, size in zip(chosen, sizes, strict=True))
-    work = [extra_work(mix) for mix in chosen]
+    work = [seconds(mix) for mix in chosen]
     assert work == sorted(work, reverse=True) and work[0] > work[-1]
     roomy = chosen[-1]
     assert (roomy.micro_batch, roomy.recompute, roomy.loss_chunk) == (4, "none", None)

@@ -16,7 +16,7 @@ from support import assert_same_bits, random_batch
 
 import minitrain as mt
 from minitrain.offload.disk import File
-from minitrain.trainer import disk_use
+from minitrain.trainer import fit
 from minitrain.trainer.config import TrainConfig, resolve
 from minitrain.trainer.learner import Learner
 from minitrain.trainer.pretrained import Pretrained
@@ -134,7 +134,7 @@ def test_the_space_and_the_writes_that_are_announced_are_the_true_ones(flags):
     learner.step(random_batch(config.model, config.batch_size), 1)
     size = sum(file.size for file in files if file.bytes_written)
     written = sum(file.bytes_written for file in files) - before
-    assert disk_use.offload_bytes(config) == (size, written)
+    assert fit.offload_bytes(config) == (size, written)
 
 
 def test_too_little_space_is_refused_with_the_figures(minitrain, tiny, monkeypatch):

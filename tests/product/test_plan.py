@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from minitrain.trainer.sizes import parse_count, parse_size, parse_speed
+from minitrain.cost.units import parse_count, parse_size, parse_speed
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,127 @@
+"""The time of a step: its arithmetic, its messages, and what it reads from a disk."""
+
+import math
+
+from minitrain.cost import activations
+from minitrain.cost.activations import bytes_read, plan_activations, priced_options, repeated_flops
+from minitrain.cost.architectures import Sizes
+from minitrain.cost.job import Job
+from minitrain.cost.memory import block_bytes, gradient_size
+from minitrain.measure.formulas import FP32, attention_flops, matmul_flops
+
+
+def step_seconds(job: Job) -> dict[str, float]:
+    """Return the parts of a step. Communication that hides behind computing is left out."""
+    slices, stages = job.tensor_parallel, job.pipeline_parallel
+    computing = computing_seconds(job)
+    # The next layer has to wait for these all-reduces. Other messages travel in the background.
+    slicing = bytes_between_slices(job) / ring_speed(job, slices, 1)
+    sending = bytes_between_replicas(job) / ring_speed(job, job.replicas, slices)
+    sending += bytes_between_stages(job) / ring_speed(job, stages, job.devices // stages)
+    return {
+        "compute": computing,
+        "communication": slicing + sending - job.overlap * min(computing, sending),
+        "bubble": (computing + slicing) * (stages - 1) / job.micro_batches,
+        "offload": bytes_offloaded(job) / job.offload if job.offload else 0,
+    }
+
+
+# Computing
+
+
+def flops_per_token(model: Sizes, recompute: str = "none", frozen: bool = False) -> int:
+    """Count a forward pass, a backward pass of twice its FLOPs, and the recomputation."""
+    layers = model.config.layers
+    matmuls = matmul_flops(layers * model.matrices + model.head, 1)
+    attention = layers * attention_flops(model.config, 1)
+    if recompute == "selective":  # all but the last block, and not their attention
+        again = (layers - 1) * sum(repeated_flops(model, "attention"))
+    else:
+        again = layers * sum(repeated_flops(model, recompute))
+    return (2 if frozen else 3) * matmuls + 3 * attention + again  # frozen weights get no gradient
+
+
+def computing_seconds(job: Job) -> float:
+    """Add up each micro-batch's forward, backward and recomputation, and then the update."""
+    config, tokens = job.stage.config, job.tokens_at_once
+    flops = tokens * flops_per_token(job.stage, frozen=bool(job.lora))
+    attention = 3 * config.layers * attention_flops(config, tokens)
+    micro_batch = job.seconds(flops - attention, attention, _bytes_moved(job))
+    micro_batch += plan_activations(job).seconds
+    # AdamW reads a weight, its gradient and two moments, and writes all but the gradient.
+    updated = job.counts.trained / (job.replicas if job.zero else 1)
+    update = job.seconds(0, 0, 7 * FP32 * updated)
+    return (job.micro_batches * micro_batch + update) / job.tensor_parallel
+
+
+def _bytes_moved(job: Job) -> float:
+    """Return the bytes that one micro-batch's forward and backward move through memory."""
+    model, size, tokens = job.stage, job.dtype.itemsize, job.tokens_at_once
+    saved = model.config.layers * priced_options(job)["none"].stored
+    elementwise = activations.PASSES * (saved + tokens * model.config.vocab_size * size)
+    # Few tokens do not make the weights any smaller. Each pass reads them, and a gradient is
+    # written, and added to the others. A chunked loss does that with the head for every chunk.
+    chunks = math.ceil(tokens / job.loss_chunk) if job.loss_chunk else 0
+    gradients = (job.counts.trained + chunks * model.head) * 2 * (size + FP32)
+    return elementwise + 2 * bytes_read(job, model.parameters) + gradients
+
+
+# Sending. All figures are for one device and one step.
+
+
+def bytes_sent(job: Job) -> float:
+    return bytes_between_replicas(job) + bytes_between_slices(job) + bytes_between_stages(job)
+
+
+def bytes_between_replicas(job: Job) -> float:
+    """Return the bytes that data parallelism and ZeRO send."""
+    gradients = job.counts.trained * gradient_size(job)
+    updated = job.counts.trained * job.dtype.itemsize
+    weights = updated + job.counts.frozen_bytes(job.dtype)
+    # The root and the last block stay gathered for backward, unless they are offloaded.
+    kept = 0 if job.offload else job.stage.root * job.dtype.itemsize + block_bytes(job)
+    by_stage = [
+        2 * gradients,
+        gradients + updated,
+        job.micro_batches * gradients + updated,
+        job.micro_batches * (gradients + 2 * weights - kept),
+    ]
+    return by_stage[job.zero] * (job.replicas - 1) / job.replicas / job.tensor_parallel
+
+
+def bytes_between_slices(job: Job) -> float:
+    """Under tensor parallelism a block takes four all-reduces, and recomputing it repeats one."""
+    all_reduces = job.stage.config.layers * (4 if job.recompute == "none" else 5)
+    return all_reduces * _hidden_states(job) * 2 * (1 - 1 / job.tensor_parallel)
+
+
+def bytes_between_stages(job: Job) -> float:
+    """A pipeline's stage sends its outputs on, and its inputs' gradients back."""
+    return min(job.pipeline_parallel - 1, 2) * _hidden_states(job) / job.tensor_parallel
+
+
+def _hidden_states(job: Job) -> int:
+    """Return the bytes that pass from one block to the next."""
+    return job.micro_batches * job.tokens_at_once * job.model.config.width * job.dtype.itemsize
+
+
+def bytes_offloaded(job: Job) -> float:
+    """Return the bytes that a device reads and writes, if its state is offloaded."""
+    trained = FP32 * job.counts.trained
+    # Forward and backward each read the weights, and backward adds to the gradients. The update
+    # reads and writes the weights and both moments.
+    per_micro_batch = 2 * (trained + job.counts.frozen_bytes(job.dtype)) + 2 * trained
+    in_all = job.micro_batches * per_micro_batch + 6 * trained
+    return in_all / (job.replicas * job.tensor_parallel)
+
+
+def ring_speed(job: Job, ranks: int, stride: int) -> float:
+    """Return the bytes per second of a collective, among `ranks` devices that are `stride` apart.
+
+    What leaves a node can be shared out over the links of all the devices that take part there.
+    """
+    in_a_node = job.node_size // stride
+    if in_a_node <= 1:
+        return job.link
+    inside = job.hardware.node_link
+    return inside if ranks <= in_a_node else min(inside, in_a_node * job.link)
