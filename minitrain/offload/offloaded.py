@@ -106,9 +106,11 @@ class Offloaded(Sharded):
     def _make_unit(self, *args: Any) -> Unit:
         return OffloadedUnit(self.files, self._read_ahead, *args)
 
-    def _read(self, source: Any) -> Tensor:
-        source = source.on_disk if is_offloaded(source) else source
-        return source.read() if isinstance(source, OnDisk) else source.detach()
+    def _read(self, pick: Callable[[Tensor], Any], shard: Any) -> Tensor:
+        picked = pick(shard)
+        if isinstance(picked, Tensor) and picked.untyped_storage() is shard.untyped_storage():
+            picked = shard.on_disk  # it is the weight, which in memory is only NaN
+        return picked.read() if isinstance(picked, OnDisk) else picked
 
     @torch.no_grad()
     def _load(self, shards: dict[str, Tensor]) -> None:

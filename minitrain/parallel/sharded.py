@@ -124,7 +124,7 @@ class Sharded(nn.Module):
         """Return the unsharded module's state dict, on the CPU. Every rank must call."""
         unsharded: dict[Tensor, Tensor] = {}
         for unit in self._units:
-            unsharded |= put_together(unit, self._read)
+            unsharded |= put_together(unit, partial(self._read, Tensor.detach))
         return {
             name: unsharded[tensor] if is_shard(tensor) else tensor.detach().to("cpu", copy=True)
             for name, tensor in self.module.state_dict(keep_vars=True).items()
@@ -148,13 +148,9 @@ class Sharded(nn.Module):
         self._schedule.structure.check()
         named = self.module.named_parameters()
         names: dict[Tensor, str] = {p: name for name, p in named if frozen or p.requires_grad}
-
-        def read(shard: Tensor) -> Tensor:
-            return self._read(shard if pick is Tensor.detach else pick(shard))
-
         for unit in self._units:
             if any(shard in names for shard in unit.shards):
-                wholes = put_together(unit, read).items()
+                wholes = put_together(unit, partial(self._read, pick)).items()
                 yield {names[shard]: whole for shard, whole in wholes if shard in names}
 
     def shard_of(self, shard: Tensor, whole: Tensor) -> Tensor:
@@ -167,8 +163,8 @@ class Sharded(nn.Module):
 
     # `Offloaded` keeps its values in files, and overrides these two.
 
-    def _read(self, source: Any) -> Tensor:
-        return source.detach()
+    def _read(self, pick: Callable[[Tensor], Any], shard: Any) -> Tensor:
+        return pick(shard)
 
     def _load(self, shards: dict[str, Tensor]) -> None:
         self.module.load_state_dict(shards)

@@ -128,9 +128,9 @@ class Unit:
 
     def install(self, tensors: Sequence[Tensor]) -> None:
         """Make `tensors` the modules' parameters."""
-        if tensors is self.installed:
-            return
         if not self.is_installed:
+            if tensors is self.shards:
+                return
             self.check_shards()
         self.installed = tensors
         for tensor, places in zip(tensors, self.places, strict=True):

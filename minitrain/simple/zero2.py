@@ -15,7 +15,7 @@ is just that. Stage 2 also reduce-scatters during backward, so that full gradien
 
 Left out, and where the engine in minitrain/parallel/ has it:
 - a submodule's `zero_grad`, which leaves the shards' gradients as they are: sharded.py
-- an error for stock clipping, which never sees the whole gradient: guards/optimizers.py
+- an error for stock clipping, which never sees the whole gradient: shard.py
 - a weight that gets no gradient: here it gets zeros, which weight decay acts on: unit.py
 - weights of several types, and fp32 sums of the half gradients that stage 1 keeps: unit.py
 - an error when ranks finish different units, or in different orders: lockstep.py

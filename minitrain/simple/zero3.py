@@ -9,10 +9,10 @@ Each unit in turn, in forward:   all-gather, compute, free
 Left out, and where the engine in minitrain/parallel/ has it:
 - None, not zeros, for an unused weight's gradient; freeing frozen units early: unit.py, schedule.py
 - results in dataclasses, which this page refuses: schedule.py
-- a reentrant checkpoint inside a unit, which it refuses too: guards/full_weight.py
-- a tensor that leaves a unit outside its result, say in an attribute: guards/full_weight.py
-- an error for stock clipping, which sees one rank's shards. Use zero2's: guards/optimizers.py
-- errors for ranks out of step, and for create_graph: lockstep.py, checks.py
+- a reentrant checkpoint inside a unit, which it refuses too: full_weight.py
+- a tensor that leaves a unit outside its result, say in an attribute: full_weight.py
+- an error for stock clipping, which sees one rank's shards. Use zero2's: shard.py
+- errors for ranks out of step, and for create_graph: transfer.py, unit.py
 - weights that must not be half, loading weights, and gathering ahead: sharded.py, overlap.py
 """
 

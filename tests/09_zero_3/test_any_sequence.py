@@ -1,4 +1,7 @@
-"""Whatever a program does, in whatever order, a wrapped model keeps the bits of a plain one."""
+"""Whatever a program does, in whatever order, a wrapped model keeps the bits of a plain one.
+
+A few odd habits get a clear error instead, after which the program goes on unharmed.
+"""
 
 import pytest
 import torch
@@ -27,7 +30,7 @@ class Program(RuleBasedStateMachine):
         super().__init__()
         self.on_ranks, self.stage = on_ranks, stage
         self.gradients = "none"  # then "partial" under `no_sync`, "complete", and "clipped"
-        self.has_saved = self.has_added = False
+        self.has_saved = False
 
     @initialize(
         blueprint=blueprints(),
@@ -38,13 +41,12 @@ class Program(RuleBasedStateMachine):
     )
     def wrap(self, **choices):
         self.recipe = twins.Recipe(stage=self.stage, **choices)
-        self.has_masters = self.stage == 0 and self.recipe.dtype != torch.float32
         self.plain = twins.Plain(self.recipe)
         self.on_ranks(self.recipe.nproc, twins.start, self.recipe)
 
     def do(self, method, *arguments):
         """Compare the result, and then the weights, the moments and the gradients, on each rank."""
-        complete = self.gradients != "partial" or (self.stage >= 2 and not self.has_added)
+        complete = self.gradients != "partial" or self.stage >= 2
         ranks = self.on_ranks(self.recipe.nproc, twins.call, method, arguments, complete)
         result = getattr(self.plain, method)(*arguments)
         results = result if isinstance(result, list) else [result] * len(ranks)
@@ -116,11 +118,9 @@ class Program(RuleBasedStateMachine):
     def meddle(self, how):
         self.do(how)
 
-    @precondition(lambda self: not (self.plain.graphs or self.has_added or self.has_masters))
-    @precondition(lambda self: self.gradients == "none")
+    @precondition(lambda self: not self.plain.graphs and self.gradients == "none")
     @rule()
     def add_parameter(self):
-        self.has_added, self.has_saved = True, False
         self.do("add_parameter")
 
 

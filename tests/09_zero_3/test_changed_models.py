@@ -1,4 +1,4 @@
-"""A wrapped model may be frozen, copied and called in any way. Other changes are refused."""
+"""A wrapped model may be frozen and called in any way. Other changes are refused."""
 
 import copy
 import gc
@@ -81,7 +81,7 @@ CHANGES = {
     "added": (lambda m: setattr(m, "b", nn.Parameter(torch.ones(3))), "b was added"),
     "tied": (lambda m: setattr(m, "b", m.a), "b was added"),
     "rebuilt": (lambda m: setattr(m, "a", nn.Parameter(m.a.detach())), "a was replaced"),
-    "block copied": (lambda m: m.blocks.append(copy.deepcopy(m.blocks[0])), r"1\.w was added"),
+    "block appended": (lambda m: m.blocks.append(Weights(w=1.0)), r"1\.w was added"),
     "removed": (lambda m: delattr(m.blocks[0], "w"), r"blocks\.0\.w was removed"),
 }
 
@@ -180,9 +180,8 @@ def test_a_model_whose_data_parallel_is_gone_is_plain_again(on_ranks):
     assert on_ranks(2, job) == [1, 3]
 
 
-@every_wrapper
 @pytest.mark.parametrize("when", ["at once", "after a forward", "after a step"])
-def test_a_deep_copy_clips_and_steps_by_itself(on_ranks, any_wrapper, when):
+def test_a_deep_copy_of_data_parallel_clips_and_steps_by_itself(on_ranks, when):
     def loss(m):
         return m.a @ m.blocks[0](lambda block: block.w * block.w)
 
@@ -199,19 +198,18 @@ def test_a_deep_copy_clips_and_steps_by_itself(on_ranks, any_wrapper, when):
         train(twin), train(twin), train(model)
         return weights_of(model), weights_of(twin)
 
-    assert_as_plain(on_ranks, any_wrapper, habit)
+    assert_as_plain(on_ranks, mt.DataParallel, habit)
 
 
-def test_a_pickled_sharded_model_warns_and_works_on_the_rank_that_saved_it(on_ranks):
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: torch.save(m, io.BytesIO())])
+def test_a_sharded_model_cannot_be_copied_and_nor_can_a_unit(on_ranks, duplicate):
     def job():
-        model, file = mt.Sharded(nn.Linear(2, 2)), io.BytesIO()
-        expected = model(torch.ones(2))
-        with pytest.warns(UserWarning, match="full_state_dict"):
-            torch.save(model, file)
-        file.seek(0)
-        return torch.equal(torch.load(file, weights_only=False)(torch.ones(2)), expected)
+        model = wrap(with_blocks(Weights(w=[1.0, 2.0]), a=[3.0, 4.0]), 3)
+        for part in (model, model.module, model.module.blocks[0]):
+            with pytest.raises(TypeError, match="full_state_dict"):
+                duplicate(part)
 
-    assert on_ranks(2, job) == [True] * 2
+    on_ranks(2, job)
 
 
 def test_one_rank_may_evaluate_alone_while_its_weights_are_whole(on_ranks):

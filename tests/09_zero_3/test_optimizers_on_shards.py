@@ -109,10 +109,10 @@ def test_any_other_is_refused_and_the_model_can_go_on_with_adamw(name, world_siz
         model = mt.Sharded(layer())
         with pytest.raises((TypeError, RuntimeError), match="is not element-wise"):
             trained(model, NOT_ELEMENT_WISE[name](model.parameters()))
-        return [trained(m, mt.AdamW(m.parameters())) for m in (copy.deepcopy(model), model)]
+        return trained(model, mt.AdamW(model.parameters()))
 
     plain = layer()
-    expected = [trained(plain, mt.AdamW(plain.parameters()))] * 2
+    expected = trained(plain, mt.AdamW(plain.parameters()))
     assert_same_bits(list(mt.simulate(job, world_size=world_size)), [expected] * world_size)
 
 

@@ -8,6 +8,7 @@ from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
 
+import pytest
 import torch
 import torch.distributed as dist
 from random_models import Blueprint, Drawn
@@ -30,7 +31,7 @@ class Recipe:
 
 
 class Changeable(Drawn):
-    """It may gain a parameter, and may take its loss from the middle of a block."""
+    """It may take its loss from the middle of a block."""
 
     def forward(self, x, side_door=False):
         seen, x = [], x.to(self.gain.dtype)
@@ -39,7 +40,7 @@ class Changeable(Drawn):
             for index in self.blueprint.route:
                 x = self.blocks[index](x)
         y = self.gain * (seen[0] if side_door else x)
-        return (y * getattr(self, "added", 1)).float().square().mean()
+        return y.float().square().mean()
 
 
 class Side:
@@ -87,10 +88,6 @@ class Side:
         weights[index % len(weights)].register_hook(
             lambda gradient: gradient.clamp(-1 / 64, 1 / 64)
         )
-
-    def add_parameter(self):
-        self.weights["added"] = self.module.added = nn.Parameter(torch.tensor([1.5]))
-        self.optimizer.add_param_group({"params": [self.weights["added"]]})
 
     def go_on_with_a_copy(self):
         vars(self).update(deepcopy(vars(self)))
@@ -178,6 +175,20 @@ class Ours(Side):
         if self.masters:
             self.masters.copy_to_model()
 
+    def add_parameter(self):
+        """It is refused until it is taken away again."""
+        self.module.added = nn.Parameter(torch.tensor([1.5]))
+        with pytest.raises(RuntimeError, match=r"added was added .* finish the model first"):
+            self.loss(0).backward()
+        del self.module.added
+
+    def go_on_with_a_copy(self):
+        if isinstance(self.model, mt.Sharded):
+            with pytest.raises(TypeError, match="full_state_dict"):
+                super().go_on_with_a_copy()
+        else:
+            super().go_on_with_a_copy()
+
     def state(self):
         if isinstance(self.model, mt.Sharded):
             return self.model.full_state_dict()
@@ -232,8 +243,8 @@ class Plain(Side):
                     unsent[name] = plus(unsent.get(name), weight.grad.float())
                     weight.grad = None
             # At stage 0, it is rank 0 that carries the sum so far, and adds to it directly.
+            stage = self.recipe.stage
             for name in list(unsent):
-                stage = 0 if name == "added" else self.recipe.stage
                 if sync or stage >= 2 or (stage, rank) == (0, 0):
                     self.weights[name].grad = plus(self.weights[name].grad, unsent.pop(name))
 
@@ -242,10 +253,7 @@ class Plain(Side):
         self.unsent = [{} for _ in self.unsent]
 
     def add_parameter(self):
-        super().add_parameter()
-        self.model.added = nn.Parameter(
-            self.weights["added"].detach().to(self.recipe.dtype, copy=True)
-        )
+        """The wrappers refuse it, so nothing changes."""
 
     @torch.no_grad()
     def copy_to_model(self):

@@ -108,6 +108,12 @@ def test_saved_weights_and_moments_go_on_to_the_same_bits(folder):
     assert_same_bits(again.full_state_dict(), model.full_state_dict())
 
 
+@pytest.mark.parametrize("pick", [torch.Tensor.detach, lambda p: p, lambda p: p.data])
+def test_whole_units_reads_the_weights_from_the_file_however_they_are_picked(folder, pick):
+    (unit,) = mt.Offloaded(ones_layer(2), [], folder).whole_units(pick)
+    assert unit["weight"].tolist() == [[1, 1]]
+
+
 def test_a_model_of_transformers_gets_its_plain_bits(folder):
     plain, tokens = twin_of(mt.Llama(SMALL)), random_batch(SMALL, 2).inputs
     inner = copy.deepcopy(plain)

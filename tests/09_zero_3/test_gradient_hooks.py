@@ -126,7 +126,6 @@ def test_autograd_grad_of_a_shard_is_refused_and_leaves_no_gradient(on_ranks, sh
 
 ZEROINGS = {
     "the optimizer's": lambda model: mt.AdamW(model.parameters()).zero_grad(),
-    "in place": lambda model: mt.AdamW(model.parameters()).zero_grad(set_to_none=False),
     "the module's": lambda model: model.module.zero_grad(),
     "by hand": lambda model: setattr(model.module.a, "grad", None),
 }
@@ -143,6 +142,22 @@ def test_any_zero_grad_abandons_an_accumulation(on_ranks, any_wrapper, zeroing):
         last = model(lambda m: 10 * m.a.sum())
         ZEROINGS[zeroing](model)
         last.backward()
+        return whole_gradients(model)
+
+    assert on_ranks(2, job) == [{"a": [10, 10]}] * 2
+
+
+@pytest.mark.parametrize("stage", range(4))
+def test_zeroing_in_place_abandons_it_too_or_at_stage_1_is_refused(on_ranks, stage):
+    def job():
+        model = wrap(Weights(a=[1.0, 1.0]), stage)
+        with model.no_sync():
+            model(lambda m: m.a.sum()).backward()
+        if stage == 1:
+            with pytest.raises(AttributeError, match="set_to_none"):
+                model.zero_grad(set_to_none=False)
+        model.zero_grad(set_to_none=stage == 1)
+        model(lambda m: 10 * m.a.sum()).backward()
         return whole_gradients(model)
 
     assert on_ranks(2, job) == [{"a": [10, 10]}] * 2
