@@ -21,8 +21,7 @@ from common import WORKLOADS, in_turn, ratio
 from hosts import CAN_MAKE_HOSTS, two_hosts
 
 import minitrain as mt
-from minitrain.parallel.collectives import start_all_gather
-from minitrain.parallel.group import join_group
+from minitrain.parallel.collectives import join_group, start_all_gather
 
 CONFIG = WORKLOADS["medium"].model
 BLOCKING = mt.Tuning(prefetch=False, overlap_reduction=False)  # it sends the very same bytes

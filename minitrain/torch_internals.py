@@ -10,7 +10,8 @@ So do three of the pages in `simple/`, which import nothing from this package.
 `optim.py`, `pieces.py` and `rounding.py` name the `_foreach` operations, which take lists.
 """
 
-from collections.abc import Iterable, Iterator
+import weakref
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from types import FunctionType
@@ -36,9 +37,8 @@ tree_leaves = _pytree.tree_leaves
 # It tells a tensor that only wraps others, and so has no memory of its own to measure.
 is_traceable_wrapper_subclass = _python_dispatch.is_traceable_wrapper_subclass
 
-# Nothing public says whether backward is running (the id is then not -1), or waits for its end.
+# The number of the backward pass that is running, or -1. Nothing public tells, or awaits its end.
 current_graph_task_id = torch._C._current_graph_task_id
-queue_callback = torch.autograd.Variable._execution_engine.queue_callback
 
 # `F.scaled_dot_product_attention` reaches a dispatch mode as one of these fused kernels.
 aten = torch.ops.aten
@@ -49,6 +49,30 @@ GPU_ATTENTIONS = {
     aten._scaled_dot_product_efficient_attention,
     aten._scaled_dot_product_cudnn_attention,
 }
+
+
+def in_backward() -> bool:
+    """Say whether a backward pass is running."""
+    return current_graph_task_id() != -1
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Have the running backward pass call `callback` just before it returns."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def clean_up_after_backward(callback: Callable[[], None]) -> None:
+    """Like `after_backward`, but call `callback` even if the pass raises an exception.
+
+    Autograd then discards its callbacks without calling them. A finalizer on ours runs `callback`
+    at that moment, and never runs twice.
+    """
+
+    def on_success() -> None:
+        once()
+
+    once = weakref.finalize(on_success, callback)
+    after_backward(on_success)
 
 
 def compiler_is_at_work() -> bool:

@@ -14,7 +14,7 @@ from support import Awkward, Quirks
 from torch import nn
 from wrapping import Weights
 
-from minitrain.parallel.group import rank_and_count
+from minitrain.parallel.collectives import rank_and_count
 from minitrain.parallel.unit import Policy, Unit
 
 QUIRKS = {

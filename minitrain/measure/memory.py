@@ -13,9 +13,13 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from minitrain.measure.ledger import Allocation, Ledger, ResizeAwareLedger, storages_in
 from minitrain.nested import tensors_in
-from minitrain.parallel.backward_pass import after_backward, in_backward
 from minitrain.rank_state import on_this_rank
-from minitrain.torch_internals import TorchDispatchMode, current_graph_task_id
+from minitrain.torch_internals import (
+    TorchDispatchMode,
+    after_backward,
+    current_graph_task_id,
+    in_backward,
+)
 
 # If two names fit, the earlier wins: autograd saves weights too, but they are not activations.
 KINDS = ("parameters", "optimizer state", "gradients", "activations", "temporaries")

@@ -28,7 +28,6 @@ from torch.optim import Optimizer
 
 from minitrain.offload.disk import File, OnDisk, ReadAhead
 from minitrain.offload.step_in_backward import step_only
-from minitrain.parallel.backward_pass import in_backward
 from minitrain.parallel.collectives import add_up, start_all_gather
 from minitrain.parallel.full_state import Init
 from minitrain.parallel.gradient_hooks import have_post_accumulate_hooks
@@ -37,6 +36,7 @@ from minitrain.parallel.sharded import Sharded
 from minitrain.parallel.transfer import Transfer
 from minitrain.parallel.unit import Gradients, Unit
 from minitrain.pieces import pieces
+from minitrain.torch_internals import in_backward
 
 Files = dict[str, File]  # one for each kind of tensor. It opens a new one when it is asked for it.
 AnyOptimizer = TypeVar("AnyOptimizer", bound=Optimizer)

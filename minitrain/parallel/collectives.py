@@ -1,17 +1,51 @@
-"""The collectives that the wrappers are made of. Their `chunks` has one row per rank.
+"""Joining the other ranks, and the collectives that `DataParallel` and `Sharded` are made of.
 
+A collective works on a matrix `chunks`, of shape (ranks, chunk), whose row r belongs to rank r.
 Each rank sends straight to each other rank. That takes as many bytes as a ring, and lets a sum be
 made in one place, in rank order. gloo's own would not do: its all-gather receives into a temporary
 as large as all the chunks, and its reduce-scatter sends twice the bytes.
 """
 
+import os
 from collections.abc import Iterable
+from datetime import timedelta
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
-from minitrain.parallel.group import peers, rank_and_count
 from minitrain.parallel.transfer import Transfer
+
+NO_NCCL = "ranks on GPUs need NCCL, which this torch lacks, as on Windows"
+
+
+def join_group(device: str, timeout: float, store: dist.Store | None = None) -> None:
+    """Join the ranks that the environment describes, as `launch` and `torchrun` set it."""
+    backend = "gloo"
+    if torch.device(device).type == "cuda":
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+        if dist.is_nccl_available():
+            backend = "cpu:gloo,cuda:nccl"
+        elif int(os.environ["WORLD_SIZE"]) > 1:  # a lone rank sends nothing
+            raise RuntimeError(NO_NCCL)
+    dist.init_process_group(
+        backend,
+        store=store,
+        rank=int(os.environ["RANK"]),
+        world_size=int(os.environ["WORLD_SIZE"]),
+        timeout=timedelta(seconds=timeout),
+    )
+
+
+def rank_and_count() -> tuple[int, int]:
+    """Return this rank and the world size. A lone process is rank 0 of 1."""
+    return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+
+
+def peers() -> list[int]:
+    """List the other ranks."""
+    rank, world_size = rank_and_count()
+    return [peer for peer in range(world_size) if peer != rank]
 
 
 def start_all_gather(chunks: Tensor, what: str) -> Transfer:

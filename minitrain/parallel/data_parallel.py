@@ -21,11 +21,17 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from minitrain.marks import link_of, master_of
 from minitrain.nested import tensors_in
-from minitrain.parallel.backward_pass import after_backward, clean_up_after_backward, in_backward
-from minitrain.parallel.collectives import ReduceScatter, add_up, broadcast_, start_all_gather
-from minitrain.parallel.group import peers, rank_and_count
+from minitrain.parallel.collectives import (
+    ReduceScatter,
+    add_up,
+    broadcast_,
+    peers,
+    rank_and_count,
+    start_all_gather,
+)
 from minitrain.parallel.layout import Layout
 from minitrain.parallel.structure import Structure, check_wrapping
+from minitrain.torch_internals import after_backward, clean_up_after_backward, in_backward
 
 BUCKET_BYTES = 4_000_000
 

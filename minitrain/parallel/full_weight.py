@@ -23,15 +23,16 @@ import torch
 from torch import Tensor, nn
 
 from minitrain.nested import tensors_in
-from minitrain.parallel.backward_pass import clean_up_after_backward, in_backward
 from minitrain.parallel.unit import Unit
 from minitrain.torch_internals import (
     CompilableSubclass,
     DisableTorchFunctionSubclass,
     base_of,
+    clean_up_after_backward,
     flatten_rnn_weights,
     has_storage,
     holders_of,
+    in_backward,
     version_of,
 )
 

@@ -18,7 +18,6 @@ import torch
 from torch import Tensor, nn
 
 from minitrain.nested import map_tensors, tensors_in
-from minitrain.parallel.backward_pass import after_backward, clean_up_after_backward, in_backward
 from minitrain.parallel.full_weight import BufferGuard
 from minitrain.parallel.gradient_hooks import (
     delay_post_accumulate_hooks,
@@ -28,7 +27,13 @@ from minitrain.parallel.gradient_hooks import (
 )
 from minitrain.parallel.structure import Structure
 from minitrain.parallel.unit import Unit
-from minitrain.torch_internals import disable_compiler, tree_leaves
+from minitrain.torch_internals import (
+    after_backward,
+    clean_up_after_backward,
+    disable_compiler,
+    in_backward,
+    tree_leaves,
+)
 
 
 class Call(NamedTuple):

@@ -24,8 +24,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from minitrain.parallel.collectives import from_every_rank
-from minitrain.parallel.group import peers
+from minitrain.parallel.collectives import from_every_rank, peers
 from minitrain.pieces import condensed
 from minitrain.torch_internals import DisableTorchFunctionSubclass, slots_of
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from minitrain.parallel.group import peers
+from minitrain.parallel.collectives import peers
 from minitrain.parallel.shard import is_shard
 
 

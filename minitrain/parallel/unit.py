@@ -19,14 +19,18 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from minitrain.parallel.backward_pass import in_backward
-from minitrain.parallel.collectives import ReduceScatter, add_up, broadcast_, start_all_gather
+from minitrain.parallel.collectives import (
+    ReduceScatter,
+    add_up,
+    broadcast_,
+    rank_and_count,
+    start_all_gather,
+)
 from minitrain.parallel.gradient_hooks import have_post_accumulate_hooks
-from minitrain.parallel.group import rank_and_count
 from minitrain.parallel.layout import Layout
 from minitrain.parallel.shard import Shard, make_shard, new_counter
 from minitrain.parallel.transfer import Transfer
-from minitrain.torch_internals import current_graph_task_id
+from minitrain.torch_internals import current_graph_task_id, in_backward
 
 Places = list[tuple[nn.Module, str]]  # the attributes that hold a parameter: several, if it is tied
 Gradients = Sequence[Tensor | None]  # one for each parameter of a unit, with its whole shape

@@ -18,11 +18,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from minitrain.marks import master_of
-from minitrain.parallel.backward_pass import after_backward
 from minitrain.parallel.shard import sum_over_gradients
 from minitrain.pieces import multiply_, piece_by_piece
 from minitrain.rank_state import rank_state
-from minitrain.torch_internals import version_of
+from minitrain.torch_internals import after_backward, version_of
 
 
 class LossScaler:

@@ -22,7 +22,7 @@ import torch.distributed as dist
 
 from minitrain.errors import is_out_of_memory
 from minitrain.files import ScratchFile
-from minitrain.parallel.group import join_group
+from minitrain.parallel.collectives import join_group
 from minitrain.ranks.lines import Line, lines_of
 
 NO_DEBUGGER = (

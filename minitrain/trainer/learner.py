@@ -23,10 +23,9 @@ from minitrain.loss import evaluating, loss_share
 from minitrain.offload.offloaded import Offloaded, put_on_disk
 from minitrain.offload.step_in_backward import step_in_backward
 from minitrain.optim import AdamW, clip_grad_norm_, decay_groups, learning_rate
-from minitrain.parallel.collectives import from_every_rank
+from minitrain.parallel.collectives import from_every_rank, rank_and_count
 from minitrain.parallel.data_parallel import DataParallel
 from minitrain.parallel.full_state import Init, materialise
-from minitrain.parallel.group import rank_and_count
 from minitrain.parallel.sharded import Sharded
 from minitrain.precision.loss_scaler import LossScaler
 from minitrain.precision.master_weights import MasterWeights

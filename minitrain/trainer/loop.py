@@ -20,9 +20,8 @@ import torch.distributed as dist
 from minitrain.errors import RankError, UserError
 from minitrain.files import ScratchFile
 from minitrain.inputs.dataset import Corpus
-from minitrain.parallel.collectives import from_every_rank
+from minitrain.parallel.collectives import from_every_rank, join_group, rank_and_count
 from minitrain.parallel.full_state import Init
-from minitrain.parallel.group import join_group, rank_and_count
 from minitrain.ranks.launch import launch
 from minitrain.terminal import CLOSED_PIPE, say
 from minitrain.trainer.allocator import tune_allocator

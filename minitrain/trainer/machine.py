@@ -11,7 +11,7 @@ import torch
 
 from minitrain.errors import UserError
 from minitrain.measure.kernels import kernels_of
-from minitrain.parallel.group import NO_NCCL
+from minitrain.parallel.collectives import NO_NCCL
 
 TIMEOUT = 600  # seconds that a rank waits for the others
 STATUS = Path("/proc/self/status")

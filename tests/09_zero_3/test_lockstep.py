@@ -12,7 +12,7 @@ from torch import nn
 from wrapping import Weights, wrap
 
 import minitrain as mt
-from minitrain.parallel.group import join_group
+from minitrain.parallel.collectives import join_group
 
 
 @pytest.fixture(scope="module")

@@ -17,7 +17,7 @@ from minitrain import files
 from minitrain.activations import conditions
 from minitrain.course import processes
 from minitrain.errors import UserError
-from minitrain.parallel import group
+from minitrain.parallel import collectives
 from minitrain.trainer import fit, machine
 from minitrain.trainer.config import TrainConfig, resolve
 from minitrain.trainer.machine import bf16_notes, find_device
@@ -67,16 +67,18 @@ def test_without_nccl_a_gpu_serves_one_rank_and_no_more(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
     monkeypatch.setattr(torch.cuda, "get_arch_list", list)
     monkeypatch.setattr(torch.cuda, "set_device", lambda _: None)
-    monkeypatch.setattr(group.dist, "is_nccl_available", lambda: False)
+    monkeypatch.setattr(collectives.dist, "is_nccl_available", lambda: False)
     assert (find_device(None, 1, True), find_device(None, 2, True)) == ("cuda", "cpu")
     with pytest.raises(UserError, match="need NCCL"):
         find_device("cuda", 2, True)
 
     backends = []
-    monkeypatch.setattr(group.dist, "init_process_group", lambda name, **_: backends.append(name))
+    monkeypatch.setattr(
+        collectives.dist, "init_process_group", lambda name, **_: backends.append(name)
+    )
     for name, value in {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}.items():
         monkeypatch.setenv(name, value)
-    group.join_group("cuda", timeout=1)
+    collectives.join_group("cuda", timeout=1)
     assert backends == ["gloo"]
 
 
