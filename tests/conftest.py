@@ -20,7 +20,7 @@ def pytest_configure(config):
         raise pytest.UsageError(f"these tests are for {own}, which is missing or not imported")
 
     # Ranks, and the checks of a course, then start without importing torch again.
-    from minitrain.forks.client import fork_server
+    from minitrain.ranks.forks import fork_server
 
     stack = ExitStack()
     stack.enter_context(fork_server())

@@ -5,7 +5,7 @@ import tempfile
 from contextlib import contextmanager
 from subprocess import CompletedProcess
 
-from minitrain.forks.client import start_python
+from minitrain.ranks.forks import start_python
 
 RUN = """
 import os, runpy, signal, sys

@@ -9,7 +9,7 @@ from minitrain.course.catalogue import Bug, Task
 from minitrain.course.symptoms import describe, observe, plot, trial_for
 from minitrain.course.tree import Tree, template, with_bug
 from minitrain.errors import UserError
-from minitrain.forks.client import fork_server
+from minitrain.ranks.forks import fork_server
 
 NO_SYMPTOM = "An ordinary short run looks healthy, so the bug is in a rarer case."
 

@@ -28,7 +28,7 @@ import torch
 from minitrain.course.catalogue import Task
 from minitrain.course.your_turn import NOT_WRITTEN, is_blank
 from minitrain.errors import RankError
-from minitrain.ranks.lines import READER, lines_of, listed
+from minitrain.ranks.stacks import USER, format_stack, lines_of
 from minitrain.ranks.trace import Trace
 
 MEMORY_LIMIT = 2e9  # bytes that a check may add to the process
@@ -130,8 +130,8 @@ class _Listener:
             self.was_interrupted = True
             return
         inner = (error.original or error) if isinstance(error, RankError) else error
-        own_lines = [line for line in lines_of(inner) if line.owner == READER]
-        where = f"\nIt was here:{listed(own_lines)}" if own_lines else ""
+        own_lines = [line for line in lines_of(inner) if line.owner == USER]
+        where = f"\nIt was here:{format_stack(own_lines)}" if own_lines else ""
         if isinstance(inner, RankError):  # the simulation's own words, which have the lines
             message, where = str(inner), ""
         elif isinstance(error, RankError):

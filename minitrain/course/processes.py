@@ -17,7 +17,7 @@ import psutil
 
 from minitrain.course.pace import Pace
 from minitrain.course.sandbox import start_confined
-from minitrain.forks.client import Process, Streams, fork_server, start_python
+from minitrain.ranks.forks import Process, Streams, fork_server, start_python
 
 T = TypeVar("T")
 

@@ -17,7 +17,7 @@ from minitrain.course.catalogue import chosen_chapters
 from minitrain.course.tree import Tree, template, write_tree
 from minitrain.errors import UserError
 from minitrain.files import is_vacant
-from minitrain.forks.client import fork_server
+from minitrain.ranks.forks import fork_server
 from minitrain.terminal import say
 
 MOST_STUDENTS = 9999

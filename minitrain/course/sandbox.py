@@ -18,8 +18,7 @@ from tempfile import TemporaryDirectory
 
 from minitrain.course.testbed import IMPORT_TESTBED
 from minitrain.errors import UserError
-from minitrain.forks.client import Fork, Streams, running_server
-from minitrain.forks.server import Request
+from minitrain.ranks.forks import Fork, Request, Streams, running_server
 
 TREE, SCRATCH = "/graded", "/tmp"  # as a confined process sees them
 PASSED_ON = ("LANG", "LC_ALL", "LC_CTYPE", "LD_LIBRARY_PATH")

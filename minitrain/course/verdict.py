@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import NamedTuple
 
-from minitrain.forks.client import Streams
+from minitrain.ranks.forks import Streams
 
 REPORT_BYTES, STACK_BYTES = 4 << 20, 64 << 10  # what is sent beyond these is dropped
 

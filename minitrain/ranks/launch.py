@@ -24,9 +24,9 @@ import psutil
 
 from minitrain.errors import RankError
 from minitrain.files import ScratchFile
-from minitrain.forks.client import Process, start_python
-from minitrain.ranks.lines import by_rank, lines_in, listed
-from minitrain.ranks.worker import Failure, Job, Mailboxes
+from minitrain.ranks.forks import Process, start_python
+from minitrain.ranks.stacks import by_rank, format_stack, lines_in
+from minitrain.ranks.worker import Failure, Job, ReplyFiles
 
 T = TypeVar("T")
 
@@ -70,14 +70,14 @@ class Ranks:
         self._processes: list[Process] = []
         self._inboxes: list[BinaryIO] = []
         self._is_ready = ScratchFile(bytes(nproc))
-        self._boxes = [
-            Mailboxes(ScratchFile(), self._is_ready, ScratchFile()) for _ in range(nproc)
+        self._replies = [
+            ReplyFiles(ScratchFile(), self._is_ready, ScratchFile()) for _ in range(nproc)
         ]
         self._relays = _Relay("stdout", 1), _Relay("stderr", 2)
         arguments = [self._folder.name, device, str(timeout)]
         options: dict[str, Any] = {"shares_files": True}
         options["may_fork"] = device == "cpu"  # CUDA does not survive a fork
-        for rank, boxes in enumerate(self._boxes):
+        for rank, files in enumerate(self._replies):
             theirs, ours = os.pipe()
             self._inboxes.append(os.fdopen(ours, "wb"))
             environment = _environment(rank, nproc, threads)
@@ -87,7 +87,7 @@ class Ranks:
             process = start_python(_START_RANK, arguments, environment, streams, **options)
             self._processes.append(process)
             os.close(theirs)
-            _send(boxes, self._inboxes[rank])
+            _send(files, self._inboxes[rank])
 
     def run(self, fn: Callable[..., T], *args: Any) -> list[T]:
         """Run `fn(*args)` on every rank, and return the results in rank order."""
@@ -116,7 +116,7 @@ class Ranks:
             with suppress(OSError):
                 inbox.close()
             process.wait()
-        self._processes, self._boxes = [], []
+        self._processes, self._replies = [], []
         self._folder.cleanup()
         self._pass_on_prints()
 
@@ -134,7 +134,8 @@ class Ranks:
             time.sleep(min(0.1, 0.001 + (time.monotonic() - started) / 20))
             for rank in range(self.nproc):
                 if is_ready[rank]:
-                    results[rank], is_ready[rank] = pickle.loads(self._boxes[rank].result.map()), 0
+                    results[rank] = pickle.loads(self._replies[rank].result.map())
+                    is_ready[rank] = 0
             self._pass_on_prints()
             self._raise_first_failure(results)
         return [results[rank] for rank in range(self.nproc)]
@@ -154,8 +155,8 @@ class Ranks:
         for rank, process in enumerate(self._processes):
             if (code := process.poll()) is not None:
                 how = f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
-                if lines := lines_in(self._boxes[rank].stack.read()):
-                    how += f"\nIt was here:{listed(lines)}\n{TRY_SIMULATING}"
+                if lines := lines_in(self._replies[rank].stack.read()):
+                    how += f"\nIt was here:{format_stack(lines)}\n{TRY_SIMULATING}"
                 raise RankError(rank, how)
         if failures:
             rank = min(failures, key=lambda rank: failures[rank].time)
@@ -163,14 +164,14 @@ class Ranks:
             if has_timed_out:  # the rank that gives up first is seldom the one at fault
                 states = (self._whereabouts(other, results) for other in range(self.nproc))
                 what += f"\nThe ranks were here:{by_rank(states)}\n{TRY_SIMULATING}"
-            raise RankError(rank, what) from failures[rank].mishap
+            raise RankError(rank, what) from failures[rank].system_error
 
     def _whereabouts(self, rank: int, results: dict[int, Any]) -> str:
-        boxes = self._boxes[rank]
-        if rank not in results and not boxes.is_ready.map()[rank]:
-            return f"still running{listed(lines_in(boxes.stack.read()))}"
-        result = results[rank] if rank in results else pickle.loads(boxes.result.map())
-        return f"gave up{listed(result.lines)}" if isinstance(result, Failure) else "finished"
+        files = self._replies[rank]
+        if rank not in results and not files.is_ready.map()[rank]:
+            return f"still running{format_stack(lines_in(files.stack.read()))}"
+        result = results[rank] if rank in results else pickle.loads(files.result.map())
+        return f"gave up{format_stack(result.lines)}" if isinstance(result, Failure) else "finished"
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]

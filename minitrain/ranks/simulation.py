@@ -13,12 +13,12 @@ import torch.distributed as dist
 
 from minitrain.errors import RankError
 from minitrain.nested import tensors_in
-from minitrain.ranks.calls import Call, Exchange
-from minitrain.ranks.group import SimulatedGroup
-from minitrain.ranks.lines import by_rank, for_debugging, lines_of, listed
+from minitrain.ranks.exchange import Call, Exchange
+from minitrain.ranks.memory_checks import MemoryChecker, Mistake, is_freed
+from minitrain.ranks.process_group import SimulatedGroup
+from minitrain.ranks.scheduler import Cancelled, Rank, Scheduler
+from minitrain.ranks.stacks import by_rank, for_debugging, format_stack, lines_of
 from minitrain.ranks.trace import Trace, size_of
-from minitrain.ranks.turns import Cancelled, Rank, Turns
-from minitrain.ranks.watch import Mistake, Watch, is_freed
 from minitrain.torch_internals import PlainDispatchMode
 
 T = TypeVar("T")
@@ -48,55 +48,55 @@ class Simulation:
     def __init__(self, world_size: int, watched: bool = True) -> None:
         if not (isinstance(world_size, int) and 1 <= world_size <= MOST_RANKS):
             raise ValueError(f"world_size must be from 1 to {MOST_RANKS}, not {world_size!r}")
-        self.turns = Turns(world_size)
-        self.watch = Watch(self.turns) if watched else None
-        self.exchange = Exchange(self.turns, self.watch)
+        self.scheduler = Scheduler(world_size)
+        self.checker = MemoryChecker(self.scheduler) if watched else None
+        self.exchange = Exchange(self.scheduler, self.checker)
         self._groups_so_far = 0  # that all the ranks together had made when this turn began
 
     def run(self, fn: Callable[..., T], *args: Any) -> Results[T]:
         __tracebackhide__ = True
-        copies = [copy.deepcopy(args) for _ in self.turns.ranks]
+        copies = [copy.deepcopy(args) for _ in self.scheduler.ranks]
         try:
             with self._default_group(), _as_in_a_new_process():
                 try:
-                    self.turns.run(lambda rank: self._work(fn, copies, rank), self._count_groups)
+                    self.scheduler.run(
+                        lambda rank: self._work(fn, copies, rank), self._count_groups
+                    )
                 finally:
-                    failed = self.turns.running if self.turns.running.error else None
-                    self.turns.cancel()
-                    if self.watch:
-                        self.watch.refill()
+                    failed = self.scheduler.running if self.scheduler.running.error else None
+                    self.scheduler.cancel()
+                    if self.checker:
+                        self.checker.refill()
         except KeyboardInterrupt as interrupt:
-            interrupt.add_note(f"The ranks were here:{by_rank(map(_doing, self.turns.ranks))}")
+            interrupt.add_note(f"The ranks were here:{by_rank(map(_doing, self.scheduler.ranks))}")
             raise interrupt.with_traceback(None) from None
         if failed:
             raise self._failure(failed)
-        if (
-            self.exchange.clashes
-            or self.exchange.incomplete
-            or any(r.error for r in self.turns.ranks)
-        ):
+        was_cancelled = any(rank.error for rank in self.scheduler.ranks)
+        if was_cancelled or self.exchange.clashes or self.exchange.incomplete:
             raise self._deadlock()
-        results = Results(rank.result for rank in self.turns.ranks)
+        results = Results(rank.result for rank in self.scheduler.ranks)
         results.trace = self.exchange.trace
         return results
 
     def _work(self, fn: Callable[..., T], copies: list[Any], rank: int) -> T:
         torch.set_num_threads(1)  # as `launch` does: the number of threads decides the last bits
         args, copies[rank] = copies[rank], None
-        with self.watch.watching() if self.watch else nullcontext():
+        with self.checker.watching() if self.checker else nullcontext():
             result = fn(*args)
-        if self.watch:
-            self.watch.check_all_was_awaited(tensors_in(result))
+        if self.checker:
+            self.checker.check_all_was_awaited(tensors_in(result))
         if any(map(is_freed, tensors_in(result))):
             raise Mistake("returns a tensor whose memory has been freed. Return a copy of it")
         return result
 
     @contextmanager
     def _default_group(self) -> Iterator[None]:
+        """Make `torch.distributed` hand its calls to a `SimulatedGroup`, as a backend of ours."""
         if dist.is_initialized():
             raise RuntimeError("this process is a rank already, so it cannot simulate others")
         dist.Backend.register_backend("simulated", _new_group, extended_api=True, devices=["cpu"])
-        hook, size = sys.excepthook, len(self.turns.ranks)
+        hook, size = sys.excepthook, len(self.scheduler.ranks)
         _running.append(self)
         try:
             dist.init_process_group("simulated", store=dist.Store(), rank=0, world_size=size)
@@ -105,28 +105,31 @@ class Simulation:
             yield
         finally:
             _running.clear()
-            self.turns.is_over = True
+            self.scheduler.is_over = True
             if dist.is_initialized():
                 dist.destroy_process_group()
 
     def new_group(self, members: list[int]) -> SimulatedGroup:
         if not members:  # the default group
-            return SimulatedGroup(self.exchange, range(len(self.turns.ranks)), 0)
+            return SimulatedGroup(self.exchange, range(len(self.scheduler.ranks)), 0)
         self._count_groups()
-        group = SimulatedGroup(self.exchange, members, self.turns.running.groups_made)
+        group = SimulatedGroup(self.exchange, members, self.scheduler.running.groups_made)
         group.announce()
         return group
 
     def _count_groups(self) -> None:
-        """torch counts each `new_group`, on a rank that is no member too, but for all together."""
-        self.turns.running.groups_made += dist.get_pg_count() - self._groups_so_far
+        """Credit the running rank with the groups that were made in its turn.
+
+        Ranks know a group by how many they have made before it, and torch has one count for all.
+        """
+        self.scheduler.running.groups_made += dist.get_pg_count() - self._groups_so_far
         self._groups_so_far = dist.get_pg_count()
 
     def _failure(self, rank: Rank) -> RankError:
         assert rank.error
         said = f"raised {type(rank.error).__name__}: {rank.error}".removesuffix(": ")
         what = str(rank.error) if isinstance(rank.error, Mistake) else said
-        lines = listed(lines_of(rank.error))
+        lines = format_stack(lines_of(rank.error))
         error = self._error(rank, f"{what}\nIt was here:{lines}" if lines else what)
         if not isinstance(rank.error, Mistake):
             error.original = rank.error
@@ -135,18 +138,17 @@ class Simulation:
 
     def _deadlock(self) -> RankError:
         """No rank can run. Either some calls differ, or some have no partner."""
-        ranks, exchange = self.turns.ranks, self.exchange
+        ranks, exchange = self.scheduler.ranks, self.exchange
         stuck = [rank.awaiting for rank in ranks if rank.awaiting]
-        calls = next(iter(exchange.clashes), stuck or next(iter(exchange.incomplete.values()), []))
-        own = {call.rank: call for call in calls}
-        states = by_rank(_doing(rank, own.get(rank)) for rank in ranks)
         if exchange.clashes:
+            calls = exchange.clashes[0]
             what, remedy = "makes a call that differs from another rank's", _remedy_for_clash(calls)
         else:
-            what, remedy = (
-                "is in a deadlock: no rank can go on",
-                _remedy_for_deadlock(calls, exchange),
-            )
+            calls = stuck or next(iter(exchange.incomplete.values()), [])
+            what = "is in a deadlock: no rank can go on"
+            remedy = _remedy_for_deadlock(calls, exchange)
+        own = {call.rank: call for call in calls}
+        states = by_rank(_doing(rank, own.get(rank)) for rank in ranks)
         return self._error(min(own, key=ranks.index), f"{what}{states}\n{remedy}")
 
     def _error(self, rank: Rank, what: str) -> RankError:
@@ -155,7 +157,7 @@ class Simulation:
         return error.with_traceback(for_debugging(rank.error.__traceback__) if rank.error else None)
 
 
-_running: list[Simulation] = []  # torch keeps a backend for good, so that must not hold one
+_running: list[Simulation] = []  # torch never forgets a backend, so ours finds its simulation here
 
 
 def _new_group(options: Any, _: Any) -> SimulatedGroup:
@@ -177,18 +179,21 @@ def _as_in_a_new_process() -> Iterator[None]:
 
 
 def _doing(rank: Rank, call: Call | None = None) -> str:
+    """Say what a rank was doing when the simulation stopped, and on which lines."""
     call = call or rank.awaiting
     stack = lines_of(rank.error) if isinstance(rank.error, Cancelled) else []
+    if call is None and stack:
+        return f"running{format_stack(stack)}"
     if call is None:
-        return f"running{listed(stack)}" if stack else "finished" if rank.thread else "not begun"
+        return "finished" if rank.thread else "not begun"
     words = str(call)
     if call.name == "all_to_all":
         sides = (" + ".join(map(size_of, side)) for side in (call.inputs, call.outputs))
         words += " of {} into {}".format(*sides)
     if call is not rank.awaiting:
-        return words + listed([call.line])
+        return words + format_stack([call.line])
     began = "" if call.line in stack else f"\n    It waits for the call at {call.line}"
-    return words + listed(stack) + began
+    return words + format_stack(stack) + began
 
 
 def _remedy_for_clash(calls: list[Call]) -> str:

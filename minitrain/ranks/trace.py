@@ -10,7 +10,7 @@ from textwrap import wrap
 
 from torch import Tensor
 
-from minitrain.ranks.lines import Line
+from minitrain.ranks.stacks import Line
 
 TINY = 16  # elements: up to so many are shown as values
 KEPT, SHOWN = 1000, 40  # rows

@@ -23,7 +23,7 @@ import torch.distributed as dist
 from minitrain.errors import is_out_of_memory
 from minitrain.files import ScratchFile
 from minitrain.parallel.collectives import join_group
-from minitrain.ranks.lines import Line, lines_of
+from minitrain.ranks.stacks import Line, lines_of
 
 NO_DEBUGGER = (
     "a debugger cannot stop in a real rank, which has no keyboard. Run the same function with "
@@ -31,8 +31,8 @@ NO_DEBUGGER = (
 )
 
 
-class Mailboxes(NamedTuple):
-    """The files in which a rank answers. It is sent them first."""
+class ReplyFiles(NamedTuple):
+    """The files in which a rank answers. They are the first thing that it is sent."""
 
     result: ScratchFile
     is_ready: ScratchFile  # a byte for each rank, which it sets once its result is whole
@@ -46,22 +46,25 @@ class Job(NamedTuple):
 
 @dataclass
 class Failure:
+    """What a rank answers if its job has raised an exception."""
+
     time: float
     traceback: str
     lines: list[Line]
-    mishap: OSError | MemoryError | None  # such as a full disk, which is no fault of the code
+    system_error: OSError | MemoryError | None  # such as a full disk, which is no fault of the code
 
 
 def serve() -> None:
+    """Run each job that the parent sends, until the parent is gone."""
     folder, device, timeout = Path(sys.argv[1]), sys.argv[2], float(sys.argv[3])
     rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     parent, jobs = _take_stdin(), SimpleQueue[Job]()
     try:
-        boxes: Mailboxes = pickle.load(parent)
+        files: ReplyFiles = pickle.load(parent)
     except (EOFError, OSError):  # the parent has ended already
         return shutil.rmtree(folder, ignore_errors=True)
-    threading.Thread(target=_listen, args=(parent, jobs, boxes, folder), daemon=True).start()
-    faulthandler.enable(boxes.stack.fileno())
+    threading.Thread(target=_listen, args=(parent, jobs, files, folder), daemon=True).start()
+    faulthandler.enable(files.stack.fileno())
     if isinstance(sys.stdout, io.TextIOWrapper):  # unless it is a terminal, Python would hold back
         sys.stdout.reconfigure(line_buffering=True)
     if os.environ.get("PYTHONBREAKPOINT") != "0":
@@ -78,20 +81,22 @@ def serve() -> None:
         except Exception as error:
             if isinstance(error, BdbQuit):
                 error.add_note(NO_DEBUGGER)
-            failure = Failure(time.time(), traceback.format_exc(), lines_of(error), _mishap(error))
+            failure = Failure(
+                time.time(), traceback.format_exc(), lines_of(error), _system_error(error)
+            )
             result = pickle.dumps(failure)
         with suppress(OSError):  # the terminal may have closed
             sys.stdout.flush()
-        with boxes.result.writing() as output:
+        with files.result.writing() as output:
             output.write(result)
-        boxes.is_ready.map()[rank] = 1
+        files.is_ready.map()[rank] = 1
 
 
 def _refuse_breakpoint(*_: Any, **__: Any) -> NoReturn:
     raise RuntimeError(NO_DEBUGGER)
 
 
-def _mishap(error: Exception) -> OSError | MemoryError | None:
+def _system_error(error: Exception) -> OSError | MemoryError | None:
     if is_out_of_memory(error):
         return MemoryError(str(error))
     return OSError(error.strerror or str(error)) if isinstance(error, OSError) else None
@@ -105,14 +110,14 @@ def _take_stdin() -> BinaryIO:
     return pipe
 
 
-def _listen(parent: BinaryIO, jobs: SimpleQueue[Job], boxes: Mailboxes, folder: Path) -> None:
+def _listen(parent: BinaryIO, jobs: SimpleQueue[Job], files: ReplyFiles, folder: Path) -> None:
     """Pass jobs on. The pipe closes however the parent ends, and then this rank ends too."""
     try:
         while True:
             if job := pickle.load(parent):
                 jobs.put(job)
             else:  # the parent asks where we are
-                faulthandler.dump_traceback(boxes.stack.fileno())
+                faulthandler.dump_traceback(files.stack.fileno())
     finally:
         shutil.rmtree(folder, ignore_errors=True)
         os._exit(1)

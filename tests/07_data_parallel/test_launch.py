@@ -16,7 +16,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import minitrain as mt
-from minitrain.forks.server import ADDRESS
+from minitrain.ranks.forks import ADDRESS
 
 
 @pytest.fixture(params=["fresh", "forked"])

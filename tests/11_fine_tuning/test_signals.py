@@ -13,7 +13,7 @@ from product.saved_runs import PROMISE, result, saved
 from pythons import RUN, python_running
 from support import assert_same_bits
 
-from minitrain.forks.client import start_python
+from minitrain.ranks.forks import start_python
 from minitrain.trainer.checkpoint import Checkpoint
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")

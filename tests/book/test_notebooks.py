@@ -11,7 +11,7 @@ import pytest
 from support import ROOT
 
 from minitrain.course.catalogue import load_tasks
-from minitrain.forks.server import FIXED
+from minitrain.ranks.forks import FIXED
 
 pytestmark = pytest.mark.slow
 

@@ -28,8 +28,7 @@ from minitrain.course.insides import notes_on
 from minitrain.course.runner import Settings, run_in_copy
 from minitrain.course.tree import read_files, reference_tree
 from minitrain.errors import UserError
-from minitrain.forks.client import running_server
-from minitrain.forks.server import ADDRESS
+from minitrain.ranks.forks import ADDRESS, running_server
 
 FILE = "minitrain/toy.py"
 STAGES = [Stage(name, 1, f"test_{name}") for name in ("one", "two", "three")]

@@ -11,8 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from minitrain.forks.client import Fork, fork_server, start_python
-from minitrain.forks.server import ADDRESS, FIXED
+from minitrain.ranks.forks import ADDRESS, FIXED, Fork, fork_server, start_python
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the fork server is for Linux")
 
@@ -69,7 +68,7 @@ def test_how_a_fork_ended_is_reported(code, status, said):
 def test_what_a_fork_starts_is_its_descendant_and_ends_with_it():
     code = """
 import os, time, psutil
-from minitrain.forks.client import start_python
+from minitrain.ranks.forks import start_python
 rank = start_python("import time; time.sleep(600)", [], dict(os.environ))
 if not (runaway := os.fork()):
     os.setsid()

@@ -19,7 +19,7 @@ from product.chats import counting, save_lines
 from support import ROOT
 
 from minitrain import extras
-from minitrain.forks.server import ADDRESS
+from minitrain.ranks.forks import ADDRESS
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
 EXTRAS = PROJECT["optional-dependencies"]

@@ -17,7 +17,7 @@ from support import ROOT
 
 from minitrain.corpus import standard_library
 from minitrain.flags import flag_name
-from minitrain.forks.server import ADDRESS
+from minitrain.ranks.forks import ADDRESS
 from minitrain.trainer.config import TrainConfig
 from minitrain.trainer.pretrained import Pretrained
 from minitrain.trainer.run_folder import RunFolder

@@ -3,16 +3,17 @@
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from minitrain.ranks.lines import Line
+from minitrain.ranks.memory_checks import InFlight, MemoryChecker, Mistake, refuse_freed
+from minitrain.ranks.scheduler import Cancelled, Rank, Scheduler
+from minitrain.ranks.stacks import Line
 from minitrain.ranks.trace import Cell, Row, Trace, described
-from minitrain.ranks.turns import Cancelled, Rank, Turns
-from minitrain.ranks.watch import Loan, Mistake, Watch, freed, is_freed
 from minitrain.torch_internals import unseen
 
 # From the inputs of every rank of a group, to what goes into the outputs of each.
@@ -34,7 +35,7 @@ class Call:
     results: list[Tensor] | None = None  # there once all the parts have come, and agree
     is_delivered: bool = False
     has_handle: bool = True
-    loans: list[Loan] = field(default_factory=list)
+    in_flight: list[InFlight] = field(default_factory=list)
     row: Row | None = None
 
     def __str__(self) -> str:
@@ -42,10 +43,10 @@ class Call:
 
 
 class Exchange:
-    """Where the calls meet. Without a `watch`, it keeps no trace either, which is faster."""
+    """Where the calls meet. Without a `checker`, it keeps no trace either, which is faster."""
 
-    def __init__(self, turns: Turns, watch: Watch | None) -> None:
-        self.turns, self.watch, self.trace = turns, watch, Trace(len(turns.ranks))
+    def __init__(self, scheduler: Scheduler, checker: MemoryChecker | None) -> None:
+        self.scheduler, self.checker, self.trace = scheduler, checker, Trace(len(scheduler.ranks))
         self.clashes: list[list[Call]] = []  # the parts of each collective or message that differ
         self.incomplete: dict[Hashable, list[Call]] = {}  # by group, and place in its sequence
         self._posted: Counter[Hashable] = Counter()  # collectives, by group and rank
@@ -72,7 +73,7 @@ class Exchange:
         if call.name == "send":
             routes = [("recv", *route), ("recv", *route[:-1], None)]
         else:
-            senders = range(len(self.turns.ranks)) if route[-1] is None else route[-1:]
+            senders = range(len(self.scheduler.ranks)) if route[-1] is None else route[-1:]
             routes = [("send", *route[:-1], sender) for sender in senders]
         found = next((key for key in routes if self._unanswered.get(key)), None)
         if found is None:
@@ -86,13 +87,13 @@ class Exchange:
         return Handle(self, call)
 
     def wait(self, call: Call) -> None:
-        """Only now does a result appear. On real ranks, one cannot count on it any earlier."""
+        """Wait for the call, and only then write its results, as late as a real rank may."""
         if call.is_delivered:
             return
         if call.results is None:
-            self.turns.wait_for(call)
+            self.scheduler.wait_for(call)
         else:
-            self.turns.give_way()
+            self.scheduler.give_way()
         assert call.results is not None
         sender = call.partners[0]
         if call.name == "recv" and not (sender.has_handle or sender.is_delivered):
@@ -101,25 +102,25 @@ class Exchange:
                 f"let go of the handle from {sender.line}\nKeep that handle, and call its wait()"
             )
         with unseen():
-            for loan in call.loans:
-                loan.memory.loans.remove(loan)
-            if (gone := next(filter(is_freed, call.inputs + call.outputs), None)) is not None:
-                raise freed(gone)
+            for transfer in call.in_flight:
+                transfer.memory.in_flight.remove(transfer)
+            refuse_freed(call.inputs + call.outputs)
             for output, result in zip(call.outputs, call.results, strict=True):
                 output.data.copy_(result.view(output.shape))
-            if self.watch and call.row:
+            if self.checker and call.row:
                 cell = call.row.cells[call.rank.number]
                 cell.gets = described(call.outputs)
-                cell.bytes_held, cell.holds = self.watch.holdings()
+                cell.bytes_held, cell.holds = self.checker.holdings()
         call.is_delivered = True
-        call.inputs, call.outputs, call.results, call.loans = [], [], [], []
+        call.inputs, call.outputs, call.results, call.in_flight = [], [], [], []
 
     def _join(self, call: Call, parts: list[Call]) -> None:
-        if self.turns.is_over:
+        """Add `call` to the parts that have come so far, and to the trace."""
+        if self.scheduler.is_over:
             raise Cancelled
         with unseen():
-            if self.watch:
-                call.loans = self.watch.lend(
+            if self.checker:
+                call.in_flight = self.checker.start_call(
                     f"{call.name} at {call.line}", call.inputs, call.outputs
                 )
                 call.row = parts[0].row if parts else self.trace.add(call.name, call.line)
@@ -131,17 +132,12 @@ class Exchange:
         call.partners = parts
 
     def _complete(self, parts: list[Call], combine: Combine) -> None:
+        """Compute the results of a call whose parts have all come, and wake whoever waits."""
         with unseen():
-            if (
-                gone := next((x for part in parts for x in part.inputs if is_freed(x)), None)
-            ) is not None:
-                raise freed(gone)
-            results = combine(
-                [
-                    [x.clone(memory_format=torch.contiguous_format) for x in part.inputs]
-                    for part in parts
-                ]
-            )
+            for part in parts:
+                refuse_freed(part.inputs)
+            copy = partial(torch.clone, memory_format=torch.contiguous_format)
+            results = combine([list(map(copy, part.inputs)) for part in parts])
             fit = all(
                 (result.numel(), result.dtype) == (output.numel(), output.dtype)
                 for part, own in zip(parts, results, strict=True)
@@ -151,10 +147,10 @@ class Exchange:
             return self._note_clash(parts)
         for part, own in zip(parts, results, strict=True):
             part.results = own
-            self.turns.wake(part.rank, part)
+            self.scheduler.wake(part.rank, part)
 
     def _note_clash(self, parts: list[Call]) -> None:
-        """It never completes. So the other ranks run on until they wait too, and can be shown."""
+        """Note calls that differ. The other ranks run on until they wait too, and can be shown."""
         if parts not in self.clashes:
             self.clashes.append(parts)
 
@@ -172,7 +168,7 @@ class Handle(dist.Work):
         return True
 
     def is_completed(self) -> bool:
-        self._exchange.turns.give_way(to_any=True)  # or a loop that asks would never end
+        self._exchange.scheduler.give_way(to_any=True)  # or a loop that asks would never end
         return self._call.results is not None and self.wait()
 
     def get_future(self) -> torch.futures.Future[Any]:
@@ -188,5 +184,5 @@ class Handle(dist.Work):
 
     def __del__(self) -> None:
         self._call.has_handle = False
-        for loan in self._call.loans:
-            loan.has_handle = False
+        for transfer in self._call.in_flight:
+            transfer.has_handle = False

@@ -16,9 +16,9 @@ from torch import Tensor, UntypedStorage
 from torch.overrides import TorchFunctionMode
 
 from minitrain.nested import tensors_in
-from minitrain.ranks.lines import Line, current_line
+from minitrain.ranks.scheduler import Scheduler
+from minitrain.ranks.stacks import Line, current_line
 from minitrain.ranks.trace import TINY, values_of
-from minitrain.ranks.turns import Turns
 from minitrain.torch_internals import (
     PlainDispatchMode,
     current_autograd_node,
@@ -47,7 +47,7 @@ class Mistake(RuntimeError):
 
 
 @dataclass(eq=False)
-class Memory:
+class StorageRecord:
     """What is known of one storage. It holds no reference to it, which is therefore free to die."""
 
     storage: weakref.ref[UntypedStorage]
@@ -57,60 +57,60 @@ class Memory:
     users: set[int] = field(default_factory=set)
     writer: int | None = None
     written_at: Line | None = None
-    loans: list["Loan"] = field(default_factory=list)
+    in_flight: list["InFlight"] = field(default_factory=list)
 
 
 @dataclass(eq=False)
-class Loan:
-    """Some bytes of a storage that a call has, until the rank waits for it."""
+class InFlight:
+    """The bytes of a storage that a call is reading or writing, until the rank waits for it."""
 
     call: str  # its name and its line
-    memory: Memory
+    memory: StorageRecord
     span: range
     is_output: bool
     has_handle: bool = True  # without the handle, nothing can wait any more
     read_at: Line | None = None
 
 
-class Watch:
-    """Follows the storages of all the ranks."""
+class MemoryChecker:
+    """Follows the storages of all the ranks, and raises `Mistake` on a wrong use of one."""
 
-    def __init__(self, turns: Turns) -> None:
-        self._turns = turns
-        self._memories: dict[int, Memory] = {}
-        self._held: list[dict[int, Memory]] = [{} for _ in turns.ranks]
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
+        self._memories: dict[int, StorageRecord] = {}
+        self._held: list[dict[int, StorageRecord]] = [{} for _ in scheduler.ranks]
 
     @property
     def rank(self) -> int:
-        return self._turns.running.number
+        return self._scheduler.running.number
 
     @contextmanager
     def watching(self) -> Iterator[None]:
         with _Operations(self), _DirectReads(self):
             yield
 
-    def touch(self, tensor: Tensor, writes: bool = False) -> Memory | None:
+    def touch(self, tensor: Tensor, writes: bool = False) -> StorageRecord | None:
         """Check that the running rank may read this tensor now, or write to it."""
         if (memory := self.see(tensor)) is None:
             return None
-        if is_freed(tensor):
-            raise freed(tensor, memory.written_at)
+        refuse_freed([tensor], memory.written_at)
         self._check_is_own(memory, writes)
         if writes:
             memory.written_at = current_line()
-        for loan in memory.loans:
+        for transfer in memory.in_flight:
             span = span_of(tensor)
-            if span.start < loan.span.stop and loan.span.start < span.stop:
-                _check_loan(loan, writes)
+            if span.start < transfer.span.stop and transfer.span.start < span.stop:
+                _check_in_flight(transfer, writes)
         return memory
 
-    def see(self, tensor: Tensor, is_new: bool = False) -> Memory | None:
+    def see(self, tensor: Tensor, is_new: bool = False) -> StorageRecord | None:
+        """Note that the running rank holds this tensor, and return the record of its storage."""
         if not has_memory(tensor):
             return None
         storage = tensor.untyped_storage()
         if (memory := self._memories.get(key := id(storage))) is None:
             reference = weakref.ref(storage, lambda _: self._forget(key))
-            memory = self._memories[key] = Memory(
+            memory = self._memories[key] = StorageRecord(
                 reference, tensor.dtype, self.rank if is_new else None
             )
         memory.largest = max(memory.largest, storage.nbytes())
@@ -118,22 +118,29 @@ class Watch:
         memory.users.add(self.rank)
         return memory
 
-    def lend(self, call: str, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[Loan]:
+    def start_call(
+        self, call: str, inputs: Sequence[Tensor], outputs: Sequence[Tensor]
+    ) -> list[InFlight]:
+        """Mark the tensors of a call as in flight."""
         uses = [(tensor, False) for tensor in inputs] + [(tensor, True) for tensor in outputs]
-        loans = [
-            Loan(call, memory, span_of(tensor), is_output)
+        in_flight = [
+            InFlight(call, memory, span_of(tensor), is_output)
             for tensor, is_output in uses
             if (memory := self.touch(tensor, writes=is_output))
         ]
-        places = [(loan.memory, loan.span) for loan in loans if loan.is_output and loan.span]
+        places = [
+            (transfer.memory, transfer.span)
+            for transfer in in_flight
+            if transfer.is_output and transfer.span
+        ]
         if len(set(places)) < len(places):
             raise Mistake(
                 "has one tensor twice in its list for the results, so one result would overwrite "
                 "another. [tensor] * 2 does that: make a new tensor for each rank"
             )
-        for loan in loans:
-            loan.memory.loans.append(loan)
-        return loans
+        for transfer in in_flight:
+            transfer.memory.in_flight.append(transfer)
+        return in_flight
 
     def holdings(self) -> tuple[int, str]:
         """Return the bytes of the running rank's tensors, and their values if they are few."""
@@ -151,11 +158,11 @@ class Watch:
         """A call may be left under way, but not if the rank has read its result, or returns it."""
         in_the_result = set(map(self.see, returned))
         for memory in list(self._held[self.rank].values()):
-            for loan in memory.loans:
-                if loan.read_at:
-                    raise never_awaited(loan, f"It read the tensor at {loan.read_at}\n")
-                if loan.is_output and memory in in_the_result:
-                    raise never_awaited(loan, "It returns the tensor.\n")
+            for transfer in memory.in_flight:
+                if transfer.read_at:
+                    raise never_awaited(transfer, f"It read the tensor at {transfer.read_at}\n")
+                if transfer.is_output and memory in in_the_result:
+                    raise never_awaited(transfer, "It returns the tensor.\n")
 
     def refill(self) -> None:
         """Give freed tensors NaNs, so that a debugger can print any variable without a crash."""
@@ -166,7 +173,7 @@ class Watch:
         for held in self._held:
             held.clear()
 
-    def _check_is_own(self, memory: Memory, writes: bool) -> None:
+    def _check_is_own(self, memory: StorageRecord, writes: bool) -> None:
         """Ranks may read one tensor, such as their data. A change would reach them all."""
         if writes and len(memory.users) == 1:
             memory.writer = self.rank
@@ -183,26 +190,31 @@ class Watch:
                 self._held[rank].pop(key, None)
 
 
-def _check_loan(loan: Loan, writes: bool) -> None:
-    if loan.is_output and not loan.has_handle:
-        raise never_awaited(loan)
+def _check_in_flight(transfer: InFlight, writes: bool) -> None:
+    if transfer.is_output and not transfer.has_handle:
+        raise never_awaited(transfer)
     if writes:
-        raise Mistake(f"changes a tensor that is still in use. First wait() for {loan.call}")
-    if loan.is_output and not loan.read_at:
-        loan.read_at = current_line()
+        raise Mistake(f"changes a tensor that is still in use. First wait() for {transfer.call}")
+    if transfer.is_output and not transfer.read_at:
+        transfer.read_at = current_line()
         sys.stderr.write(
-            f"{loan.read_at.place} reads old values, before the wait() for {loan.call}\n"
+            f"{transfer.read_at.place} reads old values, before the wait() for {transfer.call}\n"
         )
 
 
-def never_awaited(loan: Loan, where: str = "") -> Mistake:
+def never_awaited(transfer: InFlight, where: str = "") -> Mistake:
     return Mistake(
-        f"uses a result that has not arrived, since it never waits for {loan.call}\n{where}"
+        f"uses a result that has not arrived, since it never waits for {transfer.call}\n{where}"
         "Keep the handle that this call returns, and call its wait() before you use the tensor"
     )
 
 
-def freed(tensor: Tensor, written_at: Line | None = None) -> Mistake:
+def refuse_freed(tensors: Sequence[Tensor], written_at: Line | None = None) -> None:
+    for tensor in filter(is_freed, tensors):
+        raise _freed(tensor, written_at) from None
+
+
+def _freed(tensor: Tensor, written_at: Line | None = None) -> Mistake:
     what = f"uses a tensor of shape {tuple(tensor.shape)} whose memory has been freed"
     filled = f"\nIt was last filled at {written_at}" if written_at else ""
     if (node := current_autograd_node()) is None:
@@ -214,6 +226,7 @@ def freed(tensor: Tensor, written_at: Line | None = None) -> Mistake:
 
 
 def has_memory(tensor: Tensor) -> bool:
+    """Say whether a tensor has a storage of its own on the CPU, and does not just wrap others."""
     is_plain = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
     return is_plain and tensor.is_cpu and has_storage(tensor) and not tensor.is_nested
 
@@ -234,28 +247,29 @@ def span_of(tensor: Tensor) -> range:
 
 
 class _Operations(PlainDispatchMode):
-    def __init__(self, watch: Watch) -> None:
+    """Shows the checker the tensors of every operation."""
+
+    def __init__(self, checker: MemoryChecker) -> None:
         super().__init__()
-        self.watch = watch
+        self.checker = checker
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with no_function_modes():
             inputs = tensors_in((args, kwargs) if kwargs else args)
             if op.is_view or op.overloadpacket in SHAPE_ONLY or torch.Tag.inplace_view in op.tags:
                 for tensor in inputs:
-                    self.watch.see(tensor, is_new=op is aten.lift_fresh.default)
+                    self.checker.see(tensor, is_new=op is aten.lift_fresh.default)
             else:
                 written = set(map(id, tensors_in(written_arguments(op, args, kwargs))))
                 for tensor in inputs:
-                    self.watch.touch(tensor, writes=id(tensor) in written)
+                    self.checker.touch(tensor, writes=id(tensor) in written)
             try:
                 result = op(*args, **(kwargs or {}))
-            except RuntimeError:  # a view of a freed tensor, of which torch's words say little
-                if gone := list(filter(is_freed, inputs)):
-                    raise freed(gone[0]) from None
+            except RuntimeError:  # perhaps a view of a freed tensor, of which torch says little
+                refuse_freed(inputs)
                 raise
             for tensor in tensors_in(result):
-                self.watch.see(tensor, is_new=True)
+                self.checker.see(tensor, is_new=True)
             # What `empty` holds is often zeros by luck, which would hide a missing fill.
             if op.overloadpacket in UNFILLED and result.is_floating_point() and has_memory(result):
                 result.fill_(math.nan)
@@ -263,14 +277,16 @@ class _Operations(PlainDispatchMode):
 
 
 class _DirectReads(TorchFunctionMode):
-    def __init__(self, watch: Watch) -> None:
+    """Shows the checker the reads that are no operation, such as `print` and `tolist`."""
+
+    def __init__(self, checker: MemoryChecker) -> None:
         super().__init__()
-        self.watch = watch
+        self.checker = checker
 
     def __torch_function__(self, fn: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if fn in DIRECT_READS:
             with unseen():
-                self.watch.touch(args[0])
+                self.checker.touch(args[0])
         elif fn in BACKWARDS:
             with self:  # torch has turned this mode off for the call, but hooks may print too
                 return BACKWARDS[fn](*args, **(kwargs or {}))

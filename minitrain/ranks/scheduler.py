@@ -20,7 +20,7 @@ import torch
 
 
 class Cancelled(BaseException):
-    """It unwinds a rank once the simulation has failed. `except Exception` does not catch it."""
+    """Unwinds a rank once the simulation has failed. `except Exception` does not catch it."""
 
 
 class Globals(NamedTuple):
@@ -47,6 +47,8 @@ class Globals(NamedTuple):
 
 
 class Rank:
+    """One simulated rank: its thread, its globals, and how it has ended."""
+
     def __init__(self, number: int, own: Globals) -> None:
         self.number, self.globals = number, own
         self.state: dict[str, Any] = {}  # see rank_state.py
@@ -54,21 +56,21 @@ class Rank:
         self.awaiting: Any = None  # the call that it cannot go on without
         self.result: Any = None
         self.error: BaseException | None = None
-        self.go: SimpleQueue[None] = SimpleQueue()
+        self.go: SimpleQueue[None] = SimpleQueue()  # it sleeps here until its next turn
         self.thread: threading.Thread | None = None
 
 
-class Turns:
-    """The lowest rank that can run goes next, so that prints come in the order of the ranks."""
+class Scheduler:
+    """Gives out the turns. The lowest rank that can run goes next, so prints come in rank order."""
 
     def __init__(self, world_size: int) -> None:
-        voices = _Voices(sys.stdout), _Voices(sys.stderr)
-        self.ranks = [Rank(n, _first_globals(n, *voices)) for n in range(world_size)]
+        shared = _SharedStream(sys.stdout), _SharedStream(sys.stderr)
+        self.ranks = [Rank(n, _first_globals(n, *shared)) for n in range(world_size)]
         self.running = self.ranks[0]
         self.is_over = False
         self._ready = list(range(world_size))  # a heap
         self._gave_way: list[int] = []  # ready again, once the next rank has been chosen
-        self._paused: SimpleQueue[None] = SimpleQueue()
+        self._paused: SimpleQueue[None] = SimpleQueue()  # a rank says here that its turn is over
         self._has_turn = False  # whether `running` is at work, and not the caller of `run`
 
     def run(self, work: Callable[[int], Any], after_turn: Callable[[], None]) -> None:
@@ -90,6 +92,7 @@ class Turns:
         self._pause()
 
     def wake(self, rank: Rank, call: object) -> None:
+        """Let `rank` run again, if `call` is what it waits for."""
         if rank.awaiting is call:
             rank.awaiting = None
             heapq.heappush(self._ready, rank.number)
@@ -145,7 +148,7 @@ class Turns:
             raise Cancelled
 
 
-def _first_globals(number: int, stdout: "_Voices", stderr: "_Voices") -> Globals:
+def _first_globals(number: int, stdout: "_SharedStream", stderr: "_SharedStream") -> Globals:
     """New processes draw different numbers until they are seeded, so these ranks do too."""
     seed = hash((torch.initial_seed(), number)) % 2**32
     return Globals(
@@ -153,12 +156,12 @@ def _first_globals(number: int, stdout: "_Voices", stderr: "_Voices") -> Globals
         random.Random(seed).getstate(),
         np.random.RandomState(seed).get_state(),
         torch.get_default_dtype(),
-        _Voice(stdout, number),
-        _Voice(stderr, number),
+        _RankStream(stdout, number),
+        _RankStream(stderr, number),
     )
 
 
-class _Voices:
+class _SharedStream:
     """A stream that all the ranks write to."""
 
     def __init__(self, stream: TextIO) -> None:
@@ -166,24 +169,24 @@ class _Voices:
         self.in_mid_line: int | None = None  # the rank that has begun a line, and not ended it
 
 
-class _Voice:
+class _RankStream:
     """One rank's way into a stream. It begins each line with the rank's number."""
 
-    def __init__(self, voices: _Voices, rank: int) -> None:
-        self._voices, self._rank = voices, rank
+    def __init__(self, shared: _SharedStream, rank: int) -> None:
+        self._shared, self._rank = shared, rank
 
     def write(self, text: str) -> int:
-        voices = self._voices
+        shared = self._shared
         for line in io.StringIO(text, newline="\n"):
-            if voices.in_mid_line != self._rank:
-                start = "" if voices.in_mid_line is None else "\n"
+            if shared.in_mid_line != self._rank:
+                start = "" if shared.in_mid_line is None else "\n"
                 line = f"{start}[rank {self._rank}] {line}"
-            voices.stream.write(line)
-            voices.in_mid_line = None if line.endswith("\n") else self._rank
+            shared.stream.write(line)
+            shared.in_mid_line = None if line.endswith("\n") else self._rank
         return len(text)
 
     def writelines(self, lines: Iterable[str]) -> None:
         self.write("".join(lines))
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._voices.stream, name)
+        return getattr(self._shared.stream, name)

@@ -1,4 +1,4 @@
-"""Finding the reader's own lines among the many frames of a stack."""
+"""Finding the user's own lines among the many frames of a stack, to say where a rank was."""
 
 import inspect
 import linecache
@@ -18,8 +18,8 @@ import torch
 
 PACKAGE = Path(__file__).parents[1]
 MOST_LINES = 4  # of one rank's stack
-# Whose a line is. We show the first of these kinds that a stack has.
-READER, LIBRARY, PLUMBING = range(3)
+# Who wrote a line: the user, a library, or torch and Python. We show the first that a stack has.
+USER, LIBRARY, PLUMBING = range(3)
 
 
 class Line(NamedTuple):
@@ -55,22 +55,22 @@ def _owner_of_frame(frame: FrameType) -> int:
 def _owner_of(file: str) -> int:
     path = Path(file)
     if path == PACKAGE.parent / os.environ.get("MINITRAIN_TASK_FILE", ""):  # the grader sets it
-        return READER
+        return USER
     if path.is_relative_to(PACKAGE):
-        return {"simple": READER, "ranks": PLUMBING}.get(path.parent.name, LIBRARY)
+        return {"simple": USER, "ranks": PLUMBING}.get(path.parent.name, LIBRARY)
     if path.is_relative_to(Path(torch.__file__).parent) or file.startswith("<frozen"):
         return PLUMBING
     if path.is_relative_to(sysconfig.get_path("purelib")):
         return LIBRARY
-    return PLUMBING if path.is_relative_to(sysconfig.get_path("stdlib")) else READER
+    return PLUMBING if path.is_relative_to(sysconfig.get_path("stdlib")) else USER
 
 
 def current_line() -> Line:
-    """Return the innermost line of the reader's that is running."""
+    """Return the innermost of the user's lines that is running."""
     frame = nearest = inspect.currentframe()
     assert nearest
     owner = PLUMBING
-    while frame and owner != READER:
+    while frame and owner != USER:
         if (candidate := _owner_of_frame(frame)) < owner:
             nearest, owner = frame, candidate
         frame = frame.f_back
@@ -89,12 +89,11 @@ def lines_in(dump: bytes) -> list[Line]:
     return [line for line in lines if line[:2] != ("<string>", 1)]  # the line that started the rank
 
 
-def listed(lines: Sequence[Line]) -> str:
-    """Write out the reader's part of a stack: where it begins, and its last few lines."""
+def format_stack(lines: Sequence[Line]) -> str:
+    """Write out the user's part of a stack: where it begins, and its last few lines."""
     nearest = min([LIBRARY, *(line.owner for line in lines)])
-    own = [
-        line for line, _ in groupby(lines) if line.owner == nearest
-    ]  # a comprehension repeats it
+    # A comprehension has a frame of its own, on the same line. `groupby` drops such repeats.
+    own = [line for line, _ in groupby(lines) if line.owner == nearest]
     return "".join(f"\n    {line}" for line in own[:1] + own[1:][1 - MOST_LINES :])
 
 
@@ -110,7 +109,7 @@ def by_rank(states: Iterable[str]) -> str:
 
 
 def for_debugging(trace: TracebackType | None) -> TracebackType | None:
-    """Drop the simulation's own frames, and end at the reader's last line, where `%debug` stops."""
+    """Drop the simulation's own frames, and end at the user's last line, where `%debug` stops."""
     steps = []
     while trace:
         if Path(trace.tb_frame.f_code.co_filename).parent != Path(__file__).parent:

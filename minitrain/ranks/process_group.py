@@ -12,10 +12,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from minitrain.measure.traffic import count_simulated
-from minitrain.ranks.calls import Call, Combine, Exchange, Handle
-from minitrain.ranks.lines import current_line
+from minitrain.ranks.exchange import Call, Combine, Exchange, Handle
+from minitrain.ranks.memory_checks import Mistake
+from minitrain.ranks.stacks import current_line
 from minitrain.ranks.trace import size_of
-from minitrain.ranks.watch import Mistake
 from minitrain.torch_internals import unseen
 
 REDUCTIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
@@ -36,15 +36,15 @@ class SimulatedGroup(dist.ProcessGroup):
     """All the ranks share the default group. Each makes its own object for any other."""
 
     def __init__(self, exchange: Exchange, members: Sequence[int], number: int) -> None:
-        super().__init__(members.index(exchange.turns.running.number), len(members))  # type: ignore[call-arg]
+        super().__init__(members.index(exchange.scheduler.running.number), len(members))  # type: ignore[call-arg]
         self._exchange, self._members, self._key = exchange, list(members), number
 
     @property
     def rank_state(self) -> dict[str, Any]:
-        return self._exchange.turns.running.state
+        return self._exchange.scheduler.running.state
 
     def rank(self) -> int:
-        return self._members.index(self._exchange.turns.running.number)
+        return self._members.index(self._exchange.scheduler.running.number)
 
     def size(self) -> int:
         return len(self._members)
@@ -63,7 +63,7 @@ class SimulatedGroup(dist.ProcessGroup):
         self._start("new_group", f"of ranks {self._members}", [], [], _nothing)
 
     def shutdown(self) -> None:
-        if self._key == 0 and not self._exchange.turns.is_over:
+        if self._key == 0 and not self._exchange.scheduler.is_over:
             raise Mistake(
                 "destroys the process group, which all simulated ranks use: leave that out"
             )
@@ -222,7 +222,7 @@ class SimulatedGroup(dist.ProcessGroup):
     def _call(self, name: str, details: str, inputs: list[Tensor], outputs: list[Tensor]) -> Call:
         if not all(tensor.is_cpu for tensor in [*inputs, *outputs]):
             raise Mistake("has a tensor on a GPU. Simulated ranks run on the CPU: use mt.launch")
-        rank = self._exchange.turns.running
+        rank = self._exchange.scheduler.running
         return Call(name, details, list(inputs), list(outputs), rank, current_line())
 
     def _count(self, operation: str, data: Any) -> None:
