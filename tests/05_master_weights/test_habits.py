@@ -248,6 +248,13 @@ def test_a_model_can_be_compiled_while_it_has_gradients():
     assert run.weight.grad.item() == 3
 
 
+def test_compiled_code_reaches_the_gradient_through_the_weight():
+    run = Run()
+    run.backward()
+    torch.compile(lambda weight: weight.grad.mul_(2), backend="eager")(run.weight)
+    assert run.trained.grad.item() == 16
+
+
 def test_a_backward_through_weights_that_were_not_copied_gets_a_warning():
     run = Run()
     run.backward()
