@@ -1,6 +1,8 @@
 """Which half weights have an fp32 master.
 
 This is kept here so that mixed precision and the parallel wrappers need not import each other.
+And the hook below runs for every optimizer, so it cannot be in precision/: a capstone's tests fail
+a student's page if any code of that folder runs.
 """
 
 import weakref
