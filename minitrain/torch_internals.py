@@ -168,7 +168,7 @@ def post_accumulate_hooks(parameter: Tensor) -> dict[int, Any]:
 def is_compiled(fn: Any) -> bool:
     """Tell what `torch.compile` has made of a module or a function, without its slow import."""
     if isinstance(fn, nn.Module):
-        return "_orig_mod" in fn._modules
+        return "_orig_mod" in fn._modules or fn._compiled_call_impl is not None
     return hasattr(fn, "_torchdynamo_orig_callable")
 
 
@@ -187,22 +187,12 @@ def set_dispatch_modes(modes: Iterable[Any]) -> None:
 
 # Inside it, function modes do not see what we do with tensors for our own records.
 no_function_modes = torch._C.DisableTorchFunction
-
-# The attributes of every module, and among them the dicts that decide what a call does.
-MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
-HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks")
-MODULE_TABLES = (
-    *("_parameters", "_buffers", "_modules", *HOOK_TABLES),
-    *("_forward_pre_hooks_with_kwargs", "_forward_hooks_with_kwargs"),
-)
-
-# The hooks that run before every module. The public way to add one gives it a new key each time.
-GLOBAL_PRE_HOOKS = nn.modules.module._global_forward_pre_hooks
+no_dispatch_modes = torch._C._DisableTorchDispatch  # and likewise the modes below autograd
 
 # `torch.compiler.disable`, except that it imports the compiler at the first call and not at once.
 disable_compiler = torch._disable_dynamo
 
-# The node of the graph that backward is at, or None. It tells a reader which saved tensor was gone.
+# The node of the graph that backward is at, or None. It tells who asks for a saved tensor.
 current_autograd_node = torch._C._current_autograd_node
 
 
@@ -220,7 +210,7 @@ class PlainDispatchMode(TorchDispatchMode):
 @contextmanager
 def unseen() -> Iterator[None]:
     """Work on tensors out of sight of autograd and of every mode, as gloo's own threads do."""
-    with no_function_modes(), torch._C._DisableTorchDispatch(), torch.no_grad():
+    with no_function_modes(), no_dispatch_modes(), torch.no_grad():
         yield
 
 

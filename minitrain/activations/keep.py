@@ -2,6 +2,9 @@
 
 It works below autograd. The second run still builds its graph and saves its tensors as usual, and
 only the kernel is replaced by a lookup.
+
+Korthikanti et al., Reducing Activation Recomputation in Large Transformer Models:
+https://arxiv.org/abs/2205.05198
 """
 
 from collections.abc import Iterable
@@ -11,8 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from minitrain.activations.conditions import RandomState
-from minitrain.activations.guard import went_differently
+from minitrain.activations.replay import RandomState
 from minitrain.nested import map_tensors, tensors_in
 from minitrain.torch_internals import (
     CPU_ATTENTION,
@@ -31,6 +33,7 @@ FAMILIES = {
 
 
 def operations_named(keep: Iterable[Any]) -> set[Any]:
+    """Turn the names in `Recompute(keep=...)` into torch's operations."""
     operations = set()
     for item in [keep] if isinstance(keep, str) else keep:
         if item in FAMILIES:
@@ -55,14 +58,14 @@ class KeptResults(TorchDispatchMode):
         self.operations = operations
         self.results: dict[int, _Kept] = {}
         self.count = 0  # how many of the chosen operations this run has called
-        self.counts_at_saves: list[int] = []  # `count` whenever the first run saved a tensor
-        self.first_run, self.in_use = True, False
+        self.needed = 0  # `count` when the first run saved its last tensor
+        self.first_run = True
 
     def recording(self) -> AbstractContextManager[Any]:
         return self if self.operations else nullcontext()
 
     def replaying(self) -> AbstractContextManager[Any]:
-        self.count, self.first_run, self.in_use = 0, False, bool(self.results)
+        self.count, self.first_run = 0, False
         return self.recording()  # even with no results: compiled code runs otherwise under a mode
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -89,17 +92,11 @@ class KeptResults(TorchDispatchMode):
 
     def mark_needed(self) -> None:
         """Note that autograd is saving a tensor: the second run must get at least this far."""
-        self.counts_at_saves.append(self.count)
-
-    def check_in_step(self, index: int) -> None:
-        """Kept results are looked up by position, so both runs must count the same operations."""
-        if self.in_use and self.count != self.counts_at_saves[index]:
-            raise went_differently("called the operations in `keep` a different number of times")
+        self.needed = self.count
 
     def trim(self, returned: Any) -> None:
-        """Drop results that the second run will not reach, or that the caller may overwrite."""
-        needed = max(self.counts_at_saves, default=0)
-        self.results = {n: kept for n, kept in self.results.items() if n <= needed}
+        """Drop results that the second run does not need, or that the caller may overwrite."""
+        self.results = {n: kept for n, kept in self.results.items() if n <= self.needed}
         self.forget(returned)
 
     def forget(self, tensors: Any) -> None:

@@ -49,6 +49,22 @@ def test_a_compiled_block_works_and_a_change_to_its_weights_is_an_error():
     assert_plain(run)
 
 
+def test_buffers_that_only_compiled_code_reaches_advance_once():
+    class Counting(nn.Linear):
+        def forward(self, x):
+            self.count += 1
+            return super().forward(x)
+
+    torch.compiler.reset()
+    layers = [Counting(2, 2)]
+    layers[0].register_buffer("count", torch.zeros(()))
+    compiled = torch.compile(lambda x: layers[0](x).sin(), backend="aot_eager")
+    for step in (1, 2, 3):
+        with torch.compiler.set_stance("default" if step == 1 else "fail_on_recompile"):
+            mt.recompute(lambda x: compiled(x), leaf(2)).sum().backward()
+        assert layers[0].count == step
+
+
 def test_a_compiled_function_may_call_recompute():
     def run(call):
         torch.compiler.reset()

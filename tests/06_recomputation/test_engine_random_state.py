@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import assert_same_bits
 
-from minitrain.activations.conditions import RandomState
+from minitrain.activations.replay import RandomState
 
 
 @given(st.integers(0, 5), st.integers(1, 5), st.integers(1, 2))

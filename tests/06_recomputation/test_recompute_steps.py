@@ -60,13 +60,6 @@ def test_a_step_passes_all_trials_so_far_and_fails_those_left_to_the_next(step):
     assert [name for name in so_far + failed if not passes(name, notebook[step].apply)] == failed
 
 
-# The engine gets the true gradient in two trials that the page refuses. It stops the second run
-# before `mul_` overwrites anything, and it rewinds the variable that decides the path.
-@pytest.mark.parametrize(
-    ("call", "mended"),
-    [(recompute, {}), (mt.recompute, {"changed_after_saving": 2, "another_path": 4})],
-    ids=["page", "engine"],
-)
-def test_the_finished_versions_pass_every_trial(call, mended):
-    assert [name for name in TRIALS if not passes(name, call)] == list(mended)
-    assert {name: notebook[name](call) for name in mended} == mended
+@pytest.mark.parametrize("call", [recompute, mt.recompute], ids=["page", "engine"])
+def test_the_finished_versions_pass_every_trial(call):
+    assert [name for name in TRIALS if not passes(name, call)] == []

@@ -1,11 +1,9 @@
-"""Whatever has changed since forward, the second run repeats the first, and leaves no trace."""
+"""Whatever has changed since forward, the second run repeats the first or raises an error."""
 
 import random
 import weakref
-from collections import deque
 from contextlib import nullcontext
 from functools import partial
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -18,165 +16,157 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import minitrain as mt
 
-pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values`")
 
-CHOICE = 0
-
-
-class Picking(nn.Module):
-    """Squares the weight, 2 or 5, that `pick` chooses."""
-
-    def __init__(self, pick=lambda self: self.choice):
-        super().__init__()
-        self.weights = nn.ParameterList([torch.tensor(2.0), torch.tensor(5.0)])
-        self.pick, self.choice = pick, 0
-
-    def forward(self, x):
-        return (x * self.weights[self.pick(self)]).square()
-
-
-class Slotted:
-    __slots__ = ("choice",)
-
-
-@pytest.mark.parametrize("where", ["module", "object", "slots", "dict", "closure", "global"])
-def test_the_second_run_picks_the_weight_that_the_first_did(where):
-    global CHOICE
-    settings, slotted, table = SimpleNamespace(), Slotted(), {}
-    picks = {
-        "module": lambda self: self.choice,
-        "object": lambda _: settings.choice,
-        "slots": lambda _: slotted.choice,
-        "dict": lambda _: table["choice"],
-        "closure": lambda _: choice,
-        "global": lambda _: CHOICE,
-    }
-    model, loss = Picking(picks[where]), 0
-    for choice in (0, 1):
-        CHOICE = model.choice = settings.choice = slotted.choice = table["choice"] = choice
-        loss = loss + mt.recompute(model, torch.ones(()))
-    loss.backward()
-    assert [weight.grad.item() for weight in model.weights] == [4, 10]
-    assert picks[where](model) == 1
-
-
-def test_a_choice_that_cannot_be_rewound_is_an_error():
-    choices = iter([0, 1])
-    y = mt.recompute(Picking(lambda _: next(choices)), torch.ones(()))
-    with pytest.raises(RuntimeError, match=r"read a parameter.*pass it in"):
-        y.backward()
-
-
-def test_a_lambda_in_a_loop_keeps_its_own_block():
-    def run(call):
-        blocks, y = nn.ModuleList(nn.Linear(2, 2) for _ in range(3)), leaf(2)
-        for block in blocks:
-            y = call(lambda y: block(y).sin(), y)  # noqa: B023
+def assert_refused(y, remedy="pass it in as an argument"):
+    with pytest.raises(RuntimeError, match=remedy):
         y.sum().backward()
-        return gradients(blocks)
 
-    assert_plain(run)
+
+@pytest.mark.parametrize("check", [False, True])
+@pytest.mark.parametrize("source", ["iterator", "class", "array", "variable", "generator"])
+def test_a_value_that_changes_between_the_runs_is_an_error(source, check):
+    class Settings:
+        factor = 2.0
+
+    factors, array, variable = iter([2.0, 5.0]), np.array([2.0, 3.0]), 2.0
+    generator = torch.Generator()
+    read = {
+        "iterator": lambda: next(factors),
+        "class": lambda: Settings.factor,
+        "array": lambda: torch.from_numpy(array),
+        "variable": lambda: variable,
+        "generator": lambda: torch.rand(2, generator=generator),
+    }[source]
+    y = mt.Recompute(check=check)(lambda x: (x * read()).sin(), leaf(2))
+    Settings.factor = variable = 5.0
+    array[:] = array[::-1]  # the same sum
+    assert_refused(y)
+
+
+def test_a_lambda_in_a_loop_is_an_error_since_its_variable_has_moved_on():
+    y = leaf(2)
+    for block in [nn.Linear(2, 2) for _ in range(3)]:
+        y = mt.recompute(lambda y: block(y), y)  # noqa: B023
+    assert_refused(y)
 
 
 @pytest.mark.parametrize("change", ["rate", "submodule", "hook removed", "hook added"])
-def test_a_module_may_change_before_backward(change):
+def test_a_module_that_changes_before_backward_is_an_error(change):
+    model = nn.Sequential(nn.Linear(4, 4), nn.Dropout(0.5), nn.Tanh())
+    hook = model[0].register_forward_hook(lambda _, args, y: 2 * y)
+    y = mt.recompute(model, leaf(4, 4))
+    {
+        "rate": lambda: setattr(model[1], "p", 0.1),
+        "submodule": lambda: setattr(model, "0", nn.Linear(4, 4)),
+        "hook removed": hook.remove,
+        "hook added": lambda: model[2].register_forward_pre_hook(lambda _, x: x[0] + 1),
+    }[change]()
+    assert_refused(y)
+
+
+def attend(cache, x):
+    cache.append(x)
+    return torch.cat(cache).sin()
+
+
+def test_a_cache_grows_once_if_it_is_a_list_among_the_arguments():
     def run(call):
-        model, x = nn.Sequential(nn.Linear(4, 4), nn.Dropout(0.5), nn.Tanh()), leaf(4, 4)
-        first = model[0]
-        hook = first.register_forward_hook(lambda m, args, kwargs, y: 2 * y, with_kwargs=True)
-        y = call(model, x)
-        {
-            "rate": lambda: setattr(model[1], "p", 0.1),
-            "submodule": lambda: setattr(model, "0", nn.Linear(4, 4)),
-            "hook removed": hook.remove,
-            "hook added": lambda: model[2].register_forward_pre_hook(lambda _, x: x[0] + 1),
-        }[change]()
-        y.sum().backward()
-        return x.grad, gradients(first), model(x)
+        cache, x = [], leaf(2)
+        (call(attend, cache, x).sum() + call(lambda x: attend([x], x), x).sum()).backward()
+        return x.grad, cache
 
     assert_plain(run)
 
 
-@pytest.mark.parametrize("make", [list, deque])
-@pytest.mark.parametrize("where", ["closure", "attribute", "argument", "hook"])
-def test_a_cache_grows_once(make, where):
-    def run(call):
-        layer, cache, x = nn.Tanh(), make(), leaf(2)
-        layer.cache = cache if where == "attribute" else None
-
-        def attend(cache, x):
-            cache.append(x)
-            return torch.cat(list(cache)).sin()
-
-        if where == "hook":
-            layer.register_forward_hook(lambda _, args, y: attend(cache, y))
-        region = {
-            "closure": partial(call, lambda x: attend(cache, x)),
-            "attribute": partial(call, lambda x: attend(layer.cache, x)),
-            "argument": partial(
-                call, lambda o, x: attend(o.cache, x), SimpleNamespace(cache=cache)
-            ),
-            "hook": partial(call, nn.Sequential(layer)),
-        }[where]
-        (region(x).sum() + region(2 * x).sum()).backward()
-        return x.grad, list(cache)
-
-    assert_plain(run)
+def test_any_other_cache_is_an_error():
+    assert_refused(mt.recompute(partial(attend, []), leaf(2)), "A cache")
 
 
-@pytest.mark.parametrize("around", ["each layer", "the model"])
-def test_llama_gets_the_plain_cache(around):
-    transformers = pytest.importorskip("transformers")
+@pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.parametrize("padded", [False, True])
+def test_the_layers_of_transformers_and_peft_work_without_their_cache(padded, lora):
+    transformers, peft = map(pytest.importorskip, ["transformers", "peft"])
     shape = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "vocab_size": 9}
 
-    def run(call):
-        model = transformers.LlamaForCausalLM(
-            transformers.LlamaConfig(num_hidden_layers=2, **shape)
-        )
-        for module in model.model.layers if around == "each layer" else [model]:
-            module.forward = partial(call, module.forward)
-        first, second = torch.randint(9, (2, 1, 3))
-        start = model(first, labels=first, use_cache=True)
-        end = model(second, labels=second, use_cache=True, past_key_values=start.past_key_values)
-        (start.loss + end.loss).backward()
-        return gradients(model), [(x.keys, x.values) for x in end.past_key_values.layers]
+    def run(call, use_cache=False):
+        config = transformers.LlamaConfig(num_hidden_layers=2, **shape)
+        model = transformers.LlamaForCausalLM(config)
+        for layer in model.model.layers:
+            layer.forward = partial(call, layer.forward)
+        if lora:
+            options = peft.LoraConfig(r=2, lora_dropout=0.1, init_lora_weights=False)
+            model = peft.get_peft_model(model, options)
+        tokens, mask = torch.randint(9, (1, 3)), torch.tensor([[1, 1, 0 if padded else 1]])
+        model(tokens, mask, labels=tokens, use_cache=use_cache).loss.backward()
+        return gradients(model)
 
     assert_plain(run)
+    with pytest.raises(RuntimeError, match="use_cache=False"):
+        run(mt.recompute, use_cache=True)
 
 
-@pytest.mark.parametrize("source", ["torch", "python", "numpy", "global python", "global numpy"])
-def test_other_generators_are_replayed(source):
+@pytest.mark.parametrize("draw", [random.random, np.random.rand], ids=["python", "numpy"])
+def test_the_default_generators_of_python_and_numpy_are_replayed(draw):
     def run(call):
-        private, python, numpy = torch.Generator(), random.Random(0), np.random.default_rng(0)
         random.seed(0)
         np.random.seed(0)
-        draw = {
-            "torch": lambda: torch.rand((), generator=private),
-            "python": python.random,
-            "numpy": lambda: numpy.random(),
-            "global python": lambda: random.random(),
-            "global numpy": lambda: np.random.rand(),
-        }[source]
-        x = leaf(2)
-        y = call(lambda x: (x * draw()).sin(), x)
+        y = call(lambda x: (x * draw()).sin(), x := leaf(2))
         draw()
         return torch.autograd.grad(y.sum(), x), draw()
 
     assert_plain(run)
 
 
-@pytest.mark.parametrize("how", ["module.forward", "a buffer in a closure"])
-def test_buffers_advance_once_however_they_are_reached(how):
-    def run(call):
-        norm, x = nn.BatchNorm1d(2), leaf(3, 2)
-        mean = norm.running_mean
-        by_forward, by_closure = (lambda x: norm.forward(x).sin()), lambda x: (norm(x) + mean).sin()
-        for _ in range(2):
-            y = call(by_forward if how == "module.forward" else by_closure, x)
-        norm(x + 1)
-        return torch.autograd.grad(y.sum(), x), norm.state_dict()
+class Counting(nn.Module):
+    """It counts its calls in two ways, and its result depends on neither."""
 
-    assert_plain(run)
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("in_buffer", torch.zeros(()))
+        self.in_attribute = 0
+
+    def forward(self, x):
+        self.in_buffer += 1
+        self.in_attribute += 1
+        return x.sin()
+
+
+@pytest.mark.parametrize("how", ["module", "method", "partial", "its method", "in a list"])
+def test_a_module_advances_once_however_it_is_reached(how):
+    modules = [module := Counting()]
+    fn = {
+        "module": module,
+        "method": module.forward,
+        "partial": partial(module.forward),
+        "its method": lambda x: module.forward(x),
+        "in a list": lambda x: modules[0](x),
+    }[how]
+    mt.recompute(fn, leaf()).backward()
+    assert (module.in_buffer, module.in_attribute) == (1, 1)
+
+
+def test_a_batch_norm_that_is_hidden_from_us_is_an_error():
+    norms = [nn.BatchNorm1d(2)]
+    y = mt.recompute(lambda x: norms[0].forward(x), leaf(3, 2))
+    assert_refused(y, "give recompute that module")
+
+
+@pytest.mark.parametrize("where", ["attribute", "variable"])
+def test_a_tensor_that_is_no_buffer_and_would_advance_twice_is_an_error(where):
+    module, count = Counting(), torch.zeros(())
+    module.in_attribute = torch.zeros(())
+    fn = module if where == "attribute" else lambda x: count.add_(1) + x.sin()
+    assert_refused(mt.recompute(fn, leaf()), "register_buffer")
+
+
+def test_no_hook_outlasts_the_call_even_if_it_fails():
+    hooks = nn.modules.module._global_forward_pre_hooks
+    before, y = dict(hooks), mt.recompute(nn.Linear(2, 2), leaf(2))
+    with pytest.raises(ZeroDivisionError):
+        mt.recompute(lambda: 1 / 0)
+    assert hooks == before
+    y.sum().backward()
+    assert hooks == before
 
 
 def clamped_after_saving(x):

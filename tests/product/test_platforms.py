@@ -14,7 +14,7 @@ from support import ROOT
 
 import minitrain
 from minitrain import files
-from minitrain.activations import conditions
+from minitrain.activations import replay
 from minitrain.course import processes
 from minitrain.errors import UserError
 from minitrain.parallel import collectives
@@ -31,9 +31,9 @@ def test_the_random_state_covers_every_gpu_and_not_just_the_current_one(monkeypa
         get_rng_state=lambda device=0: states[device],
         set_rng_state=lambda state, device=0: states.__setitem__(device, state),
     )
-    monkeypatch.setattr(conditions, "_devices_in_use", lambda: ["cpu", "cuda"])
+    monkeypatch.setattr(replay, "_devices_in_use", lambda: ["cpu", "cuda"])
     monkeypatch.setattr(torch, "get_device_module", lambda _: gpus)
-    snapshot = conditions.RandomState()
+    snapshot = replay.RandomState()
     states[:] = ["moved on", "moved on"]
     snapshot.restore()
     assert states == ["first", "second"]
