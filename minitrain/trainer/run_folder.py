@@ -34,7 +34,7 @@ from minitrain.trainer.config import SHAPE, TrainConfig
 FORMAT = 4
 # Values for the settings that a config.json does not have, if an older release wrote it. They are
 # what those releases did, so they must stay as they are when a flag's default changes.
-UNSAID = {
+UNSAID: dict[str, Any] = {
     # Added in format 2:
     "architecture": "gpt2",
     "model_options": {},
