@@ -1,6 +1,7 @@
 """Checkpoints: a run's whole state, in a form that does not depend on the ranks that wrote it.
 
-The book's docs/run-folder.md describes the format.
+A checkpoint is a folder of tensor files, and a manifest with the numbers and each file's checksum.
+docs/run-folder.md describes the format.
 """
 
 import hashlib
@@ -17,7 +18,7 @@ from minitrain.files import atomically, remove, rename
 from minitrain.hub.weights import TensorFiles, Weights, write_tensors
 
 FORMAT = 2
-KEPT = 2
+KEPT = 2  # so that there is one to go back to, if the newest is damaged
 
 
 def save_checkpoint(
@@ -49,7 +50,8 @@ def save_checkpoint(
         once_written()
 
     for old in checkpoints_in(folder)[:-KEPT]:
-        remove(rename(old, old.with_name(f".{old.name}.partial")))  # never half of one by its name
+        # Rename it first, so that a kill cannot leave half a checkpoint under a real name.
+        remove(rename(old, old.with_name(f".{old.name}.partial")))
 
 
 def checkpoints_in(folder: Path) -> list[Path]:

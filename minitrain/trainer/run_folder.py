@@ -99,11 +99,12 @@ class RunFolder:
         raise UserError(f"{path} is not an empty folder: {resume}choose another --out")
 
     def _claim(self, settings: str) -> bool:
+        """Create config.json, unless the folder is in use. Return whether that has worked."""
         if not is_vacant(self.path):
             return False
         self.path.mkdir(parents=True, exist_ok=True)
         try:
-            with self.config_file.open("xb") as file:  # of two racers, one wins
+            with self.config_file.open("xb") as file:  # if two runs try at once, only one can
                 file.write(settings.encode())
         except FileExistsError:
             return False
@@ -115,7 +116,7 @@ class RunFolder:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Keep other runs out. The system lets go of the lock however this process ends."""
-        self._record()
+        self._record()  # which raises if this is no run, before a lock file is left in it
         lock = filelock.FileLock(self.path / ".lock")
         try:
             lock.acquire(blocking=False)
@@ -133,11 +134,12 @@ class RunFolder:
         """Return the flags as given ("request"), or with all defaults filled in ("train")."""
         with self._reading_config():
             record = UNSAID | self._record()[key]
+            # A null is left out where it is the default, since `AUTO` is not of its field's type.
             left_open = [f.name for f in fields(TrainConfig) if f.default is None]
             given = {k: x for k, x in record.items() if x is not None or k not in left_open}
             settings = filled_in(TrainConfig, given)
-            # `resolve` checks the flags' ranges later. These are needed before that, or by
-            # commands that never call it.
+            # `resolve` checks the flags' ranges later. The checks below are of values that are
+            # needed before that, or by commands that never call it.
             sizes_of(settings.model)
             if settings.today:
                 date.fromisoformat(settings.today)
@@ -157,6 +159,7 @@ class RunFolder:
             return config
 
     def _record(self) -> dict[str, Any]:
+        """Return the contents of config.json."""
         if not self.config_file.is_file():
             raise UserError(f"{self.path} is not a run: give a folder that `minitrain train` made")
         with self._reading_config():
@@ -167,6 +170,7 @@ class RunFolder:
 
     @contextmanager
     def _reading_config(self) -> Iterator[None]:
+        """Turn whatever a wrong field raises into an error that names the file."""
         try:
             yield
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
@@ -210,6 +214,14 @@ class RunFolder:
         """Return each step's figures. Its speed and memory are left out, unless `costs` is set."""
         lines = map(json.loads, self.metrics_file.read_bytes().splitlines())
         return [{k: x for k, x in line.items() if costs or k not in COSTS} for line in lines]
+
+    def metrics_text(self) -> str:
+        """Return metrics.jsonl as it is, even if it is damaged or missing."""
+        path = self.metrics_file
+        return path.read_bytes().decode(errors="replace") if path.exists() else ""
+
+    def write_metrics(self, lines: list[dict[str, Any]]) -> None:
+        write_text(self.metrics_file, "".join(map(_line, lines)))
 
     def append_metrics(self, figures: dict[str, Any]) -> None:
         with self.metrics_file.open("ab") as file:
@@ -276,15 +288,15 @@ class RunWriter:
     config: TrainConfig
 
     def start(self, tokenizer: Tokenizer, conventions: Conventions) -> None:
-        """Write what a run needs before step 1. No checkpoint depends on older settings yet."""
+        """Write the settings and the tokenizer, for a run that has no checkpoint to go on from."""
         self._adopt_settings()
         self.run.save_tokenizer(tokenizer, conventions)
 
     @contextmanager
     def going_on_after(self, step: int) -> Iterator[None]:
-        """Cut the log back to `step`, and put it back if the block fails with nothing saved."""
-        log, saved = self._read_log(), checkpoints_in(self.run.checkpoint_folder)
-        self._write_log(_lines_up_to(step, log))
+        """Cut the metrics back to `step`. Undo that if the block fails with nothing saved."""
+        log, saved = self.run.metrics_text(), checkpoints_in(self.run.checkpoint_folder)
+        self.run.write_metrics(_lines_up_to(step, log))
         try:
             yield
         except BaseException:
@@ -295,13 +307,13 @@ class RunWriter:
     def save_checkpoint(
         self, step: int, groups: Iterable[dict[str, Tensor]], state: dict[str, Any]
     ) -> None:
-        flush(self.run.metrics_file)  # the log must never be behind a checkpoint
+        flush(self.run.metrics_file)  # the metrics must never be behind a checkpoint
         save_checkpoint(self.run.checkpoint_folder, step, groups, state, self._adopt_settings)
 
     def finish(self, val_loss: float | None, weights: Iterable[dict[str, Tensor]]) -> None:
         """Add the final validation loss to the metrics, and write the model."""
         run, step = self.run, self.config.steps
-        lines = _lines_up_to(step, self._read_log())
+        lines = _lines_up_to(step, self.run.metrics_text())
         last = lines.pop() if lines and lines[-1]["step"] == step else {"step": step}
         result = {} if val_loss is None else {"val_loss": val_loss}
         if (
@@ -311,7 +323,7 @@ class RunWriter:
         ):
             return  # it had finished before it was resumed
         self._adopt_settings()
-        self._write_log([*lines, last | result])
+        self.run.write_metrics([*lines, last | result])
         with atomically(run.weights_file) as draft:
             like = trained_parameters(self.config.model, self.config.lora)
             write_model(draft, like, weights, step=str(step))
@@ -327,25 +339,17 @@ class RunWriter:
         """Keep a finished model as a run of its own. More steps may make it worse."""
         run = self.run
         step = run.finished_step() or run.settings("train").steps
-        names = itertools.chain(
-            [f"step-{step:06}"], (f"step-{step:06}-{n}" for n in itertools.count(2))
-        )
-        places = (RunFolder(run.finished_folder / name) for name in names)
-        kept = next(place for place in places if not place.weights_file.exists())
+        kept, copies = RunFolder(run.finished_folder / f"step-{step:06}"), 1
+        while kept.weights_file.exists():
+            copies += 1
+            kept = RunFolder(run.finished_folder / f"step-{step:06}-{copies}")
         kept.path.mkdir(parents=True, exist_ok=True)
         files = run.config_file, run.tokenizer_file, run.sentencepiece_file, run.conventions_file
         for file in filter(Path.is_file, [*files, run.plot_file]):
             with atomically(kept.path / file.name) as draft:
                 shutil.copyfile(file, draft)
-        write_text(kept.metrics_file, "".join(map(_line, _lines_up_to(step, self._read_log()))))
+        kept.write_metrics(_lines_up_to(step, run.metrics_text()))
         rename(model, kept.weights_file)  # last, so that it is always in a whole run
-
-    def _read_log(self) -> str:
-        path = self.run.metrics_file
-        return path.read_bytes().decode(errors="replace") if path.exists() else ""
-
-    def _write_log(self, lines: list[dict[str, Any]]) -> None:
-        write_text(self.run.metrics_file, "".join(map(_line, lines)))
 
 
 def last_run() -> RunFolder:
