@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterable
-from functools import partial
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 from minitrain.activations.plan import Option, Plan, cheapest_plan, least_budget
@@ -28,7 +28,7 @@ PASSES = 10.0
 # The search for a plan takes time cubic in its choices. In a deeper model, neighbours share one.
 MOST_CHOICES = 64
 MOST_ADAPTERS = 7  # in a block
-PICOSECOND = 1e-12  # the unit of an option's cost, which is a whole number
+TICK = 1e-18  # seconds. An option's cost is a whole number of them, so that equal plans tie.
 
 
 class Activations(NamedTuple):
@@ -55,7 +55,7 @@ class Activations(NamedTuple):
     @property
     def seconds(self) -> float:
         """The time that the recomputation takes."""
-        return sum(option.cost * count for option, count in self.blocks) * PICOSECOND
+        return sum(option.cost * count for option, count in self.blocks) * TICK
 
 
 def plan_activations(job: Job) -> Activations:
@@ -70,7 +70,9 @@ def plan_activations(job: Job) -> Activations:
 
     if job.recompute == "selective" and job.activation_budget is not None:
         ends = batch + before, after
-        blocks = _within_budget(job.activation_budget, list(options.values()), config.layers, *ends)
+        blocks = _within_budget(
+            job.activation_budget, tuple(options.values()), config.layers, *ends
+        )
     elif job.recompute == "selective":
         # Keep the result of attention if that is fused, and otherwise only the block's input.
         # Backward needs the last block's activations at once, so dropping them gains little.
@@ -94,7 +96,7 @@ def priced_options(job: Job) -> dict[str, Option]:
     for name, stored, working in listed:
         # With those of the adapters, the matmuls' results are as large as all the rest.
         if name != "none" and not (name == "matmuls" and job.lora):
-            cost = round(_second_forward_seconds(job, name, whole) / PICOSECOND)
+            cost = round(_second_forward_seconds(job, name, whole) / TICK)
             options[name] = Option(name, stored, working + adapters, cost)
     return options
 
@@ -123,8 +125,9 @@ def _second_forward_seconds(job: Job, name: str, saved: int) -> float:
     return job.seconds(job.tokens_at_once * matmuls, job.tokens_at_once * attention, moved)
 
 
+@lru_cache(maxsize=1024)  # the search is slow, and the bounds and the time each ask for its result
 def _within_budget(
-    budget: str, options: list[Option], layers: int, before: int, after: int
+    budget: str, options: tuple[Option, ...], layers: int, before: int, after: int
 ) -> list[tuple[Option, int]]:
     together = math.ceil(layers / MOST_CHOICES)
     counts = [min(together, layers - first) for first in range(0, layers, together)]

@@ -125,7 +125,7 @@ def _moments(job: Job) -> Iterator[Moment]:
     yield _in_the_embedding(job, held)
     gradients, margin = _handing_over(job, trained.root, trained.largest)
     packed = _packed(job, trained.root) if job.zero else 0
-    yield Moment(1, held, gradients + packed, margin, computing=False)
+    yield Moment(1, held, gradients + packed, margin, computing=False)  # the root's gradients leave
     yield Moment(1, 0, *_in_the_optimizer(job, trained.largest), computing=False)
 
 

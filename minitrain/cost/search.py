@@ -100,11 +100,12 @@ def estimate_all(
 
 def cheapest(estimates: list[Estimate]) -> Estimate | None:
     """Of equals, prefer the one that needs no loss scaling, and then the simpler."""
-    return min(
-        (e for e in estimates if e.fits),
-        key=lambda e: (e.hours, e.job.precision == "fp16", e.job.zero, -e.job.micro_batch),
-        default=None,
-    )
+
+    def rank(e: Estimate) -> tuple[float, ...]:
+        hours = float(f"{e.hours:.12g}")  # or rounding errors would decide between equals
+        return hours, e.job.precision == "fp16", e.job.zero, -e.job.micro_batch
+
+    return min((e for e in estimates if e.fits), key=rank, default=None)
 
 
 def devices_that_fit(job: Job) -> int | None:

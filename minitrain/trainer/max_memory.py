@@ -59,7 +59,8 @@ def choose(request: TrainConfig, given: Collection[str] = ()) -> TrainConfig:
     if not fitting:
         raise UserError(_refusal(request, given))
     best = min(fitting, key=seconds)
-    if best.recompute != "none" and request.recompute is request.activation_budget is None:
+    is_open = request.recompute is AUTO and request.activation_budget is None
+    if is_open and best.recompute != "none":
         partly = (mix for mix in _recomputing_less(best) if expected_peak(mix) <= limit)
         best = min([best, *partly], key=seconds)
     return best
@@ -91,6 +92,7 @@ def mixes(request: TrainConfig, given: Collection[str] = ()) -> list[TrainConfig
 
 
 def seconds(mix: TrainConfig) -> float:
+    """Return the time of a step on a typical device of the run's kind."""
     return sum(step_seconds(mix.job).values())
 
 

@@ -95,6 +95,12 @@ def test_the_same_holds_on_two_ranks(on_ranks, seed):
     assert_is_a_close_bound(max(on_ranks(2, allocated_by, run)), run)
 
 
+def test_the_bound_has_the_random_state_that_each_recomputed_block_saves():
+    shape = {"layers": 8, "width": 32, "vocab_size": 2048, "batch_size": 2}
+    run = resolve(TrainConfig(architecture="llama", **shape, recompute="full", device="cpu"))
+    assert_is_a_close_bound(allocated_by(run), run)
+
+
 METHODS = [
     {"optimizer": "adamw8bit", "offload": None},
     {"precision": "bf16-stochastic", "offload": None},
