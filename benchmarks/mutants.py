@@ -20,10 +20,9 @@ from libcst.metadata import MetadataWrapper, PositionProvider
 from mutmut.mutation.mutators import mutation_operators
 
 from minitrain.course.catalogue import Task, choose, find_clone, load_tasks
-from minitrain.course.cutting import find_definition, first_line
 from minitrain.course.processes import in_parallel
 from minitrain.course.runner import Settings, run_in_copy
-from minitrain.course.tree import reference_tree, source_of
+from minitrain.course.tree import find_definition, first_line, reference_tree, source_of
 
 CLONE = find_clone()
 CAUGHT = CLONE / "build" / "caught_mutants.txt"

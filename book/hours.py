@@ -4,7 +4,7 @@ import ast
 from pathlib import Path
 
 from minitrain.course.catalogue import Task, load_tasks
-from minitrain.course.cutting import cut
+from minitrain.course.tree import cut
 
 ROOT = Path(__file__).parents[1]
 MINUTES_TO_START, MINUTES_PER_STATEMENT = 15, 4

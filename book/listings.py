@@ -11,7 +11,7 @@ from hours import hours
 from pythons import run_python  # the tests' way, which imports torch once for all the scripts
 
 from minitrain.course.catalogue import load_tasks, named
-from minitrain.course.cutting import find_definition, first_line
+from minitrain.course.tree import find_definition, first_line
 from notebooks import printed_by
 
 ROOT = Path(__file__).parents[1]

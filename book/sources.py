@@ -17,7 +17,7 @@ from pygments.formatters import HtmlFormatter
 from pygments.lexers import get_lexer_for_filename
 from sphinx.addnodes import download_reference
 
-from minitrain.course.cutting import find_definition
+from minitrain.course.tree import find_definition
 
 ROOT = Path(__file__).parents[1].resolve()
 API = "book/api"

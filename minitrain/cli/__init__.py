@@ -9,7 +9,7 @@ import sys
 from contextlib import suppress
 from importlib.metadata import version
 
-from minitrain.course.flags import add_course_commands
+from minitrain.course.commands import add_course_commands
 from minitrain.errors import RankError, Stopped, UserError, is_out_of_memory
 from minitrain.flags import Parser
 from minitrain.terminal import CLOSED_PIPE, say, warn

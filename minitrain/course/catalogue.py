@@ -208,3 +208,8 @@ def numbers_of(tasks: Sequence[Task]) -> str:
     groups = groupby(enumerate(tasks), lambda pair: (pair[1].chapter, pair[1].position - pair[0]))
     runs = [[task.number for _, task in group] for _, group in groups]
     return ",".join(run[0] if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs)
+
+
+def counted(number: float, noun: str) -> str:
+    """Write "1 task", but "2 tasks"."""
+    return f"{number:g} {noun}" if number == 1 else f"{number:g} {noun}s"

@@ -1,28 +1,29 @@
 """`minitrain course grade`: testing each submission, and noting what deserves a closer look."""
 
 import ast
-import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import cache, cached_property, partial
+from functools import partial
 from pathlib import Path
 
 from minitrain.course import sandbox
-from minitrain.course.assignments import Assignment, Wishes, assign
-from minitrain.course.catalogue import Task, numbers_of
-from minitrain.course.copies import ALIKE, Phrases, likeness, phrases_of
-from minitrain.course.cutting import find_definition
+from minitrain.course.assignments import (
+    Assignment,
+    Selection,
+    Student,
+    read_class,
+    require_the_reference_to_pass,
+    run_privately,
+)
+from minitrain.course.catalogue import Task, counted, numbers_of
+from minitrain.course.cheating import ALIKE, likeness
 from minitrain.course.marks import Marks, Spreadsheet, one_line, write_results
-from minitrain.course.private import require_the_reference_to_pass, run_privately
 from minitrain.course.processes import in_parallel
-from minitrain.course.releases import History, blob_id
-from minitrain.course.roster import list_submissions
+from minitrain.course.releases import History
 from minitrain.course.runner import Outcome, Settings, first_failure, run_in_copy
-from minitrain.course.submissions import Submission, Upload, choose_files, read_upload, same_code
-from minitrain.course.tree import Tree, with_blanks
+from minitrain.course.submissions import list_submissions, same_code
+from minitrain.course.tree import find_definition, require_vacant, scratch_folder
 from minitrain.errors import UserError
-from minitrain.files import is_vacant
 from minitrain.terminal import say
 
 NOT_REACHED = Outcome(
@@ -30,65 +31,34 @@ NOT_REACHED = Outcome(
 )
 
 
-@dataclass(eq=False)
-class Student:
-    name: str
-    assignment: Assignment
-    upload: Upload
-    submission: Submission
-    handed_out: Tree
-
-    @cached_property
-    def phrases(self) -> dict[str, Phrases]:
-        """What the student has added to each file."""
-        files = self.submission.files
-        return {file: phrases_of(files[file]) - phrases_of(self.handed_out[file]) for file in files}
-
-    def like_the_reference(self, file: str) -> float:
-        """Compare task by task, so that honest work on one does not hide a copy of another."""
-        tasks = [task for task in self.assignment.tasks if task.file == file]
-        answers = (_answer(self.assignment, task) for task in tasks)
-        return max(likeness(self.phrases[file], answer) for answer in answers)
-
-    def was_not_set(self, task: Task) -> bool:
-        workspaces = self.upload.workspaces.values()
-        return bool(workspaces) and not any(task.name in names for names in workspaces)
-
-
-@cache
-def _answer(assignment: Assignment, task: Task) -> Phrases:
-    solved = assignment.reference
-    return phrases_of(solved[task.file]) - phrases_of(with_blanks(solved, [task])[task.file])
-
-
 def grade(
     clone: Path,
     path: Path,
     out: Path,
     single: bool | None,
-    wishes: Wishes,
+    selection: Selection,
     settings: Settings,
     results_file: Path | None = None,
 ) -> None:
-    if not is_vacant(out):
-        raise UserError(f"{out} is in use, and would be overwritten: name a new --out")
+    """Grade what is in `path`, and write grades.csv and each student's results into `out`."""
+    require_vacant(out, "--out")
     if results_file and results_file.is_dir():
         raise UserError(f"--results {results_file} is a folder: name a file")
-    with tempfile.TemporaryDirectory(prefix="minitrain-") as scratch:
-        history = History(clone, Path(scratch))
-        known = history.named(wishes.release)
+    with scratch_folder() as scratch:
+        history = History(clone, scratch)
+        known = history.named(selection.release)
         roster = list_submissions(path, {task.file for task in known.tasks}, single)
         if results_file and len(roster) > 1:
             raise UserError(f"--results is for one submission, and {path} has several: omit it")
-        usual, students = _read_class(history, roster, wishes, must_be_one=single is None)
+        usual, students = read_class(history, roster, selection, must_be_one=single is None)
         assignments = list(dict.fromkeys([usual, *(student.assignment for student in students)]))
         if settings.sandbox:
             sandbox.require()
         if not results_file:  # an autograder has no time to spare, and `package` has seen to it
             for each in assignments:
-                _prove(each, settings, is_present=each.release is history.present)
+                _test_the_reference(each, settings, is_present=each.release is history.present)
 
-        count = f"{len(roster)} submission{'s' * (len(roster) != 1)}"
+        count = counted(len(roster), "submission")
         say(f"Grading {count} on {numbers_of(usual.tasks)} of {usual.release.name}.")
         confinement = "confined" if settings.sandbox else "with your rights, in no sandbox"
         say(f"The seed is {settings.seed}. Students' code runs {confinement}.")
@@ -109,58 +79,18 @@ def grade(
     say(f"The marks are in {sheet.file}")
 
 
-def _read_class(
-    history: History, roster: dict[str, list[Path]], wishes: Wishes, must_be_one: bool
-) -> tuple[Assignment, list[Student]]:
-    """Read each upload twice: its workspace says the release, and the release says which files."""
-    manifests = {name: read_upload(paths, []) for name, paths in roster.items()}
-    if must_be_one and len(roster) == 1:
-        [(name, paths)] = roster.items()
-        _refuse_a_whole_class(name, read_upload(paths, history.present.tasks))
-    usual, own = assign(history, roster, manifests, wishes)
-    versions_of = cache(history.versions_of)
-
-    def is_ours(assignment: Assignment, file: str, content: bytes) -> bool:
-        return same_code(content, assignment.reference[file]) or blob_id(content) in versions_of(
-            file
-        )
-
-    students = []
-    for name, assignment in own.items():
-        if isinstance(assignment, UserError):
-            problems = {task.file: f"Not graded, since {assignment}." for task in usual.tasks}
-            students.append(
-                Student(name, usual, manifests[name], Submission(problems=problems), {})
-            )
-            continue
-        upload = read_upload(roster[name], assignment.tasks)
-        upload.damaged[:] = manifests[name].damaged
-        knows = partial(is_ours, assignment)
-        handed_out = assignment.as_handed_out(upload)
-        submission = choose_files(upload, assignment.tasks, handed_out, knows)
-        students.append(Student(name, assignment, upload, submission, handed_out))
-    return usual, students
-
-
-def _refuse_a_whole_class(name: str, upload: Upload) -> None:
-    if upload.looks_like_a_class:
-        raise UserError(
-            f"{name} seems to hold several people's work as one submission: unzip it, and name "
-            "the folder that they are in with --batch, or else pass --single"
-        )
-
-
-def _prove(assignment: Assignment, settings: Settings, is_present: bool) -> None:
+def _test_the_reference(assignment: Assignment, settings: Settings, is_present: bool) -> None:
     """If the reference itself fails, so would everybody, and none could see why."""
     tree, tasks = assignment.reference, assignment.tasks
     # Another release may need libraries that are not installed.
     if not is_present and (failure := first_failure(tree, tasks, settings)):
         task, outcome = failure
-        why = "; ".join(outcome.detail.splitlines())
         remedy = "install the versions in its constraints.txt"
+        if outcome.ran_out_of_time:
+            remedy = "raise --time-limit"
         raise UserError(
-            f"the reference of {assignment.release.name} fails {task.label} here ({why}): "
-            f"{'raise --time-limit' if outcome.ran_out_of_time else remedy}"
+            f"the reference of {assignment.release.name} fails {task.label} here "
+            f"({outcome.in_one_line}): {remedy}"
         )
     require_the_reference_to_pass(tree | assignment.private_tests, tasks, settings)
 

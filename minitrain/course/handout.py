@@ -3,13 +3,12 @@
 import posixpath
 import re
 import tomllib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from pathlib import Path
 
 from minitrain.course.catalogue import Task
 from minitrain.course.handout_notebooks import notebook_for, script_for
-from minitrain.course.mentions import Mentions, pictures_in
 from minitrain.course.tree import Tree, read_files, source_of
 
 PASTED = re.compile(r'<!-- \[\[\[cog (\w+)\("(.*?)"(.*?)-->\n(.*?)<!-- \[\[\[end\]\]\] -->', re.S)
@@ -24,6 +23,25 @@ NOTICE = (
     "> The book's code often does more than [your tasks](../../README.md) ask."
 )
 WITHHELD_ANSWER = "\n\n*The answer would give a task away, and is withheld.*"
+
+# The book's text names files that a workspace does not have. These patterns find them.
+ELSEWHERE = "in the book, not here"
+BOOKS_FILES = (
+    "*.md",
+    "benchmarks/*",
+    "book/*",
+    "chapters/*/*",
+    "docs/*",
+    "notebooks/*",
+    "tests/**/*.py",
+)
+
+PATH = r"(?<![\w./-])[\w-]+(?:\.\w+|/[\w/-]*(?:\.\w+)?)"  # with a suffix or a slash, unlike a word
+FENCED = re.compile(r"(^ *```.*?^ *```)", re.S | re.M)
+PICTURE = re.compile(r"!\[[^][]*\]\((\.\./[^)]*)\)")
+MENTION = re.compile(
+    rf"`(?P<code>[^`]+)`|\[(?P<label>[^][]*)\]\((?P<link>[^)#\s]*)[^)\s]*\)|(?P<path>{PATH})"
+)
 
 
 def reading_for(clone: Path, tasks: Sequence[Task], code: Tree) -> Tree:
@@ -93,5 +111,59 @@ def _overlap(first: str, second: str) -> bool:
     return all(a == b for a, b in zip(first.split("."), second.split("."), strict=False))
 
 
+class Mentions:
+    """Marks each file that a text names, if the book has it and the workspace does not."""
+
+    def __init__(self, clone: Path, handed_out: Iterable[str]) -> None:
+        in_book = (path for pattern in BOOKS_FILES for path in clone.glob(pattern))
+        self.here = _names_for(handed_out)
+        self.absent = _names_for(path.relative_to(clone).as_posix() for path in in_book) - self.here
+
+    def mark(self, text: str, page: str) -> str:
+        """Rewrite the Markdown of the file `page`."""
+
+        def visit(mention: re.Match[str]) -> str:
+            if mention["link"] is not None:
+                return self._link(mention, page)
+            return self._marked(mention)
+
+        parts = FENCED.split(text)
+        parts[::2] = (MENTION.sub(visit, prose) for prose in parts[::2])
+        parts[1::2] = (re.sub(PATH, self._marked, listing) for listing in parts[1::2])
+        return "".join(parts)
+
+    def _marked(self, mention: re.Match[str]) -> str:
+        needs_makefile = mention[0].startswith("`make ")
+        is_absent = any(path.rstrip("/") in self.absent for path in re.findall(PATH, mention[0]))
+        return f"{mention[0]} ({ELSEWHERE})" if needs_makefile or is_absent else mention[0]
+
+    def _link(self, link: re.Match[str], page: str) -> str:
+        target = _target(link["link"], page)
+        if not link["link"] or ":" in link["link"] or target in self.here:
+            return link[0]
+        if target.endswith(("/README.md", ".ipynb")):
+            return link["label"]  # such as "chapter 6" or "notebook 6", which names no file
+        return f"{link['label']} ({target}, {ELSEWHERE})"
+
+
 def _notebook_prose(text: str, notebook: str, mentions: Mentions) -> str:
     return mentions.mark(ANSWER.sub(WITHHELD_ANSWER, text), notebook)
+
+
+def pictures_in(text: str, page: str) -> list[str]:
+    """Return the pictures that `page` shows from outside its folder."""
+    return [_target(link, page) for link in PICTURE.findall(text)]
+
+
+def _target(link: str, page: str) -> str:
+    return posixpath.normpath(posixpath.join(posixpath.dirname(page), link))
+
+
+def _names_for(paths: Iterable[str]) -> set[str]:
+    """A text may leave out the start of a path, or name a folder: a/b/c.py gives b/c.py and a/b."""
+    return {
+        "/".join(parts[start:end])
+        for parts in (path.split("/") for path in paths)
+        for end in range(1, len(parts) + 1)
+        for start in range(end)
+    }

@@ -1,4 +1,4 @@
-"""Writing the marks down: for Gradescope, and for a spreadsheet."""
+"""Turning outcomes into points, and writing those down: for students, Gradescope or Excel."""
 
 import csv
 import io
@@ -9,12 +9,45 @@ from itertools import starmap
 from pathlib import Path
 from typing import Any
 
-from minitrain.course.catalogue import Task
+from minitrain.course.catalogue import Stage, Task
 from minitrain.course.runner import Outcome
-from minitrain.course.stages import earned, report
 from minitrain.files import write_text
 
+HIDDEN = "The public tests passed, and one of your instructor's did not."
+
 Marks = list[tuple[Task, Outcome]]
+
+
+def earned(task: Task, outcome: Outcome) -> float:
+    """Add up the points. Stages are passed in order, and each earns its own."""
+    if outcome.passed:
+        return task.points
+    return sum(stage.points for stage in task.stages[: outcome.stages_passed])
+
+
+def checklist(
+    stages: Sequence[Stage | Task], passed: Sequence[bool | None], failed: int | None = None
+) -> str:
+    """Draw a line for each stage. None stands for a stage whose state is not known.
+
+    An arrow points at the stage `failed`, or else at the first that is known not to pass.
+    """
+    if failed is None and False in passed:
+        failed = passed.index(False)
+    boxes = {True: "[x]", False: "[ ]", None: "[?]"}
+    lines = [
+        f"{boxes[state]} {stage.title} ({stage.points:g}){'  <- next' if index == failed else ''}"
+        for index, (stage, state) in enumerate(zip(stages, passed, strict=True))
+    ]
+    return "\n".join(lines)
+
+
+def report(task: Task, outcome: Outcome) -> str:
+    """Say how far through its stages a task got, and what stopped it."""
+    if outcome.passed or not task.stages or outcome.detail == HIDDEN:
+        return outcome.detail or outcome.status
+    passed = [index < outcome.stages_passed for index in range(len(task.stages))]
+    return f"{checklist(task.stages, passed)}\n\n{outcome.detail}"
 
 
 def write_results(file: Path, marks: Marks, shown: list[str], private: list[str]) -> None:

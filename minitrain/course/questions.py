@@ -14,9 +14,8 @@ from random import Random
 from typing import Any
 
 from minitrain.course.catalogue import chosen_chapters
-from minitrain.course.tree import Tree, template, write_tree
+from minitrain.course.tree import Tree, require_vacant, template, write_tree
 from minitrain.errors import UserError
-from minitrain.files import is_vacant
 from minitrain.ranks.forks import fork_server
 from minitrain.terminal import say
 
@@ -64,8 +63,7 @@ def write_sheets(
     """A sheet depends only on the seed and its own number, so a class can grow later."""
     if not 1 <= students <= MOST_STUDENTS:
         raise UserError(f"--students is {students}: use a number from 1 to {MOST_STUDENTS}")
-    if not is_vacant(folder):
-        raise UserError(f"{folder} is in use, and would be overwritten: name a new folder")
+    require_vacant(folder)
     # The questions are public, so a seed that everyone knows would give the keys away.
     seed = secrets.randbelow(10**12) if seed is None else seed
     makers = load_questions(clone, chapters)

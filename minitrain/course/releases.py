@@ -8,7 +8,7 @@ import io
 import re
 import subprocess
 import zipfile
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -17,11 +17,11 @@ from pathlib import Path
 from typing import Any
 
 from minitrain.course.catalogue import Task, load_tasks, tasks_in
-from minitrain.course.cutting import cut
-from minitrain.course.tree import Tree, read_files
+from minitrain.course.tree import Tree, cut, read_files
 from minitrain.errors import UserError
 
 Listing = dict[str, str]  # the id of each file's content, by the file's path
+ReleaseRecord = dict[str, str | None]  # a workspace's "commit" and "fingerprint"
 
 # The files that can change a grade: the package, the tasks, and their tests with what those import.
 GRADED = re.compile(
@@ -30,7 +30,8 @@ GRADED = re.compile(
 )
 # Workspaces of these formats name no release. Most were made from this commit.
 USUAL_COMMIT = {1: "fa9436c", 2: "dba4838"}
-WRITER = "minitrain/course/workspace.py"  # which says in each release what format it writes
+# In every release, this file has a line `FORMAT = n`: the format of the workspaces that it writes.
+FORMAT_FILE = "minitrain/course/workspace.py"
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,15 +42,14 @@ class Release:
 
     @cached_property
     def fingerprint(self) -> str:
-        files = graded_files(self.root)
-        return _fingerprint({name: blob_id(content) for name, content in files.items()})
+        return _fingerprint_on_disk(self.root)
 
     def may_have_made(self, manifest: dict[str, Any]) -> bool:
         """A quick test, for when the instructor has named the release."""
         if isinstance(record := manifest.get("release"), dict):
             return record.get("fingerprint") == self.fingerprint
-        writer = (self.root / WRITER).read_text(encoding="utf-8")
-        return "format" not in manifest or _writes(writer, manifest["format"])
+        source = (self.root / FORMAT_FILE).read_text(encoding="utf-8")
+        return "format" not in manifest or _writes(source, manifest["format"])
 
 
 def graded_files(root: Path) -> Tree:
@@ -63,7 +63,12 @@ def blob_id(content: bytes) -> str:
     return sha1(b"blob %d\0" % len(content) + content, usedforsecurity=False).hexdigest()
 
 
+def _fingerprint_on_disk(root: Path) -> str:
+    return _fingerprint({name: blob_id(content) for name, content in graded_files(root).items()})
+
+
 def _fingerprint(listing: Listing) -> str:
+    """One checksum for all the files that can change a grade."""
     return sha256(repr(sorted(listing.items())).encode()).hexdigest()
 
 
@@ -91,15 +96,15 @@ class History:
             )
         return self._release(commit.decode().strip())
 
-    def of_workspace(self, manifest: dict[str, Any], contents: Callable[[], set[str]]) -> Release:
+    def of_workspace(self, manifest: dict[str, Any], contents: set[str]) -> Release:
         """Return a workspace's release, or raise an error that says where to get it.
 
-        `contents` gives the `blob_id` of each of its files. A student can edit the manifest, so
+        `contents` has the `blob_id` of each of its files. A student can edit the manifest, so
         that only chooses among this clone's own commits, and none of its text goes to git.
         """
         if manifest["format"] in USUAL_COMMIT:
             commit = USUAL_COMMIT[manifest["format"]]
-            if found := self._likeliest_commit(manifest, contents()):
+            if found := self._likeliest_commit(manifest, contents):
                 return self._release(found)
         else:
             commit, fingerprint = (manifest["release"][key] for key in ("commit", "fingerprint"))
@@ -131,7 +136,7 @@ class History:
         likeness = {}
         for commit in self._commits:
             listing = _listing(self.clone, commit)
-            if not _writes(_text(self.clone, listing.get(WRITER)), manifest["format"]):
+            if not _writes(_text(self.clone, listing.get(FORMAT_FILE)), manifest["format"]):
                 continue
             known = self._tasks_of(listing, {task.folder for task in wanted})
             if any(task.label not in known for task in wanted):
@@ -168,20 +173,19 @@ class History:
         return f"the workspace is from {origin}: {remedy}, or name another version with --release"
 
 
-def record_of(clone: Path) -> dict[str, str | None]:
-    """What a new workspace notes of its release."""
+def record_of(clone: Path) -> ReleaseRecord:
+    """Return what a new workspace notes of its release."""
     commit = _git(clone, "rev-parse", "--verify", "HEAD").decode().strip()
-    return {"commit": commit or None, "fingerprint": Release("", clone, []).fingerprint}
+    return {"commit": commit or None, "fingerprint": _fingerprint_on_disk(clone)}
 
 
-def is_committed(clone: Path) -> bool:
-    """Say whether today's files can be found again, once the clone has changed."""
-    record = record_of(clone)
+def is_committed(clone: Path, record: ReleaseRecord) -> bool:
+    """Say whether this release's files can be found again, once the clone has changed."""
     return record["fingerprint"] == _fingerprint(_listing(clone, record["commit"] or "HEAD"))
 
 
-def _writes(writer: str, format: Any) -> bool:
-    return f"FORMAT = {format}" in writer.splitlines()
+def _writes(source: str, format: Any) -> bool:
+    return f"FORMAT = {format}" in source.splitlines()
 
 
 def _wording(task: Task) -> tuple[Any, ...]:

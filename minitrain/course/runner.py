@@ -3,7 +3,6 @@
 import math
 import os
 import re
-import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -15,13 +14,17 @@ import psutil
 
 from minitrain.course import sandbox
 from minitrain.course.catalogue import Task
-from minitrain.course.cutting import BLANK_ERROR, MISSING_NAME
-from minitrain.course.insides import notes_on
-from minitrain.course.pace import Pace
-from minitrain.course.processes import MEMORY_LIMIT, PROCESS_LIMIT, in_parallel, run_limited
+from minitrain.course.cheating import notes_on
+from minitrain.course.processes import (
+    MEMORY_LIMIT,
+    PROCESS_LIMIT,
+    Pace,
+    in_parallel,
+    listening,
+    run_limited,
+)
 from minitrain.course.testbed import IMPORT_TESTBED
-from minitrain.course.tree import Tree, write_tree
-from minitrain.course.verdict import listening
+from minitrain.course.tree import BLANK_ERROR, MISSING_NAME, Tree, scratch_folder, write_tree
 from minitrain.errors import UserError
 from minitrain.extras import require
 
@@ -32,6 +35,7 @@ FRAME = re.compile(r'File ".*[\\/](minitrain[\\/][\w\\/]+\.py)", line (\d{1,9})'
 PLUMBING = re.compile(r"^minitrain/course/|/(launch|worker)\.py$")  # no line of these is to blame
 TIMEOUT = re.compile(r"(?m)^Timeout \(")  # how faulthandler begins, when time is up
 GLOO_NOISE = re.compile(r"\[\S+\.cc:\d+\] |\. This is typically caused.*")
+# Advice to add to an error that has these words. Those of WAITS also mean that time ran out.
 MEANINGS = {
     "killed by signal 11": "That usually means a tensor was read after its memory had been freed.",
     "killed by signal 6": "Do the tensors sent and received have the same size and type?",
@@ -64,6 +68,8 @@ class Settings:
 
 @dataclass(frozen=True)
 class Outcome:
+    """How one task's tests went. `detail` explains a failure to the student."""
+
     status: Literal[
         "passed", "failed", "stopped", "not started", "unfinished", "waiting", "missing"
     ]
@@ -76,11 +82,16 @@ class Outcome:
     def passed(self) -> bool:
         return self.status == "passed"
 
+    @property
+    def in_one_line(self) -> str:
+        return "; ".join(self.detail.splitlines())
+
 
 def run_in_copy(tree: Tree, task: Task, settings: Settings) -> Outcome:
-    with tempfile.TemporaryDirectory(prefix="minitrain-", ignore_cleanup_errors=True) as folder:
-        write_tree(tree, Path(folder))
-        outcome = run_task(Path(folder), task, settings)
+    """Write `tree` to a temporary folder, and test the task there."""
+    with scratch_folder() as folder:
+        write_tree(tree, folder)
+        outcome = run_task(folder, task, settings)
     return replace(outcome, notes=notes_on(tree, task.file) + outcome.notes)
 
 
@@ -97,7 +108,10 @@ def first_failure(
 
 
 def run_task(root: Path, task: Task, settings: Settings) -> Outcome:
-    """If time runs out while the machine sleeps or is busy, try again with a limit to match."""
+    """Test a task in the folder `root`.
+
+    If time runs out while the machine sleeps or is busy, try again with a limit to match.
+    """
     limited = settings
     for _ in range(TRIES):
         pace = Pace(quiet=limited.time_limit / 8)
@@ -113,23 +127,20 @@ def run_task(root: Path, task: Task, settings: Settings) -> Outcome:
 
 def _run_once(root: Path, task: Task, settings: Settings, pace: Pace) -> Outcome:
     """A task passes only on word that all its tests did. An exit status of 0 proves nothing."""
-    private = [task.private_tests] * (root / task.private_tests).is_file()
+    private = [task.private_tests] if (root / task.private_tests).is_file() else []
     flags = [task.selection, *private, "-x", "--capture=no", "--tb=no"]
     flags += ["-p", "no:cacheprovider", "-p", "no:faulthandler"]
     # The process stops itself on time, to say where it was. Ours is the second line of defence.
     seconds = settings.time_limit + 5
-    with (
-        tempfile.TemporaryDirectory(prefix="minitrain-", ignore_cleanup_errors=True) as scratch,
-        listening() as (streams, verdict),
-    ):
-        environment = _environment(str(root), scratch, task, settings)
+    with scratch_folder() as scratch, listening() as (streams, verdict):
+        environment = _environment(str(root), str(scratch), task, settings)
         limit = run_limited(
             PYTEST, flags, root, environment, seconds, pace, streams, settings.sandbox
         )
     if settings.sandbox and not verdict.has_started:  # none of the student's code has run
         raise sandbox.unavailable(verdict.stack)
 
-    notes = (f"{task.file} wrote into the tests' report.",) * verdict.has_forgeries
+    notes = (f"{task.file} wrote into the tests' report.",) if verdict.has_forgeries else ()
     if verdict.all_passed:
         return Outcome("passed", notes=notes)
     if verdict.failure:
@@ -196,7 +207,7 @@ def _explain(root: Path, task: Task, test: str, case: str, message: str, trace: 
     late = any(sign in message for sign in WAITS)
     message += "".join(f"\n{text}" for sign, text in (MEANINGS | WAITS).items() if sign in message)
     claim = test.partition("::test_")[2].partition("[")[0].replace("_", " ")
-    lines = [f"Test: {claim}"] * bool(claim) + [f"Case: {case}"] * bool(case)
+    lines = [f"{label}: {text}" for label, text in [("Test", claim), ("Case", case)] if text]
     lines += message.splitlines()[:8]
     detail = "\n".join([*(line[:300] for line in lines), *where])
     return Outcome("failed", detail, ran_out_of_time=late)

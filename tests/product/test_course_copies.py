@@ -10,9 +10,9 @@ from uploads import FILE, marks, write
 
 from minitrain.course import grading
 from minitrain.course.catalogue import load_tasks, named
-from minitrain.course.copies import ALIKE, likeness, phrases_of
-from minitrain.course.cutting import cut
+from minitrain.course.cheating import ALIKE, likeness, phrases_of
 from minitrain.course.runner import Outcome
+from minitrain.course.tree import cut
 
 PAGES = {task.folder: task.file for task in load_tasks(ROOT) if task.is_capstone}
 OTHER_DESIGNS = {

@@ -229,8 +229,8 @@ def test_a_time_limit_counts_only_if_the_machine_was_there(tmp_path, machine):
     slowdown = 4 if machine == "busy" else 1
     script = f"""
 from minitrain import cli
-from minitrain.course import pace
-pace._slowdown = lambda: {slowdown}
+from minitrain.course import processes
+processes._slowdown = lambda: {slowdown}
 cli.main("course grade ada --chapters 2 --time-limit 20 --no-sandbox".split())
 """
     command = [sys.executable, "-c", script]

@@ -11,10 +11,8 @@ import pytest
 from support import ROOT
 
 from minitrain.course.catalogue import load_tasks
-from minitrain.course.cutting import cut
-from minitrain.course.handout import reading_for
-from minitrain.course.mentions import Mentions
-from minitrain.course.tree import read_files, reference_tree
+from minitrain.course.handout import Mentions, reading_for
+from minitrain.course.tree import cut, read_files, reference_tree
 from minitrain.course.workspace import create
 
 TASKS = load_tasks(ROOT)

@@ -10,7 +10,7 @@ from support import ROOT
 
 from minitrain.course import hunt
 from minitrain.course.catalogue import load_tasks, named
-from minitrain.course.symptoms import Run, describe, observe, trial_for
+from minitrain.course.hunt import Run, describe, observe, trial_for
 from minitrain.course.tree import reference_tree, with_bug
 
 TASKS = load_tasks(ROOT)

@@ -98,7 +98,7 @@ def test_changes_that_were_committed_later_are_found_by_their_contents(minitrain
     move_on()
     history = History(Path("clone").resolve(), Path("scratch"))
     manifest = json.loads(Path("ada/course.json").read_bytes())
-    assert history.of_workspace(manifest, set).name == f"commit {later[:7]}"
+    assert history.of_workspace(manifest, set()).name == f"commit {later[:7]}"
 
 
 @with_git
@@ -195,7 +195,7 @@ def test_a_workspace_that_names_no_release_is_known_by_its_contents(commit):
     release = workspace_of(commit, "4,9")
     contents = {blob_id(path.read_bytes()) for path in Path("ada").rglob("*.py")}
     manifest = json.loads(Path("ada/course.json").read_bytes())
-    found = History(ROOT, Path("scratch")).of_workspace(manifest, lambda: contents)
+    found = History(ROOT, Path("scratch")).of_workspace(manifest, contents)
     ours, theirs = graded_files(found.root), graded_files(release)
     assert [name for name in graded_files(Path("ada")) if ours[name] != theirs[name]] == []
 

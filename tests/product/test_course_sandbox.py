@@ -24,7 +24,7 @@ from support import ROOT
 
 from minitrain.course import processes, sandbox
 from minitrain.course.catalogue import Stage, Task, listed_tasks, load_tasks, named
-from minitrain.course.insides import notes_on
+from minitrain.course.cheating import notes_on
 from minitrain.course.runner import Settings, run_in_copy
 from minitrain.course.tree import read_files, reference_tree
 from minitrain.errors import UserError

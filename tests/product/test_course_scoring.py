@@ -10,8 +10,8 @@ from support import ROOT
 from uploads import FILE, write
 
 from minitrain.course.catalogue import load_tasks, named
+from minitrain.course.marks import earned
 from minitrain.course.runner import Settings, run_in_copy
-from minitrain.course.stages import earned
 from minitrain.course.tree import reference_tree
 from minitrain.errors import UserError
 

@@ -9,14 +9,13 @@ from support import ROOT
 from uploads import BLANK, FILE, REFERENCE, SOLVED, posix_only, workspace_for, write, zipped
 
 from minitrain.course.catalogue import load_tasks
-from minitrain.course.roster import list_submissions
-from minitrain.course.submissions import choose_files, read_upload
+from minitrain.course.submissions import choose_files, list_submissions, read_upload
 
 TASKS = [task for task in load_tasks(ROOT) if task.file == FILE]
 
 
 def read(path):
-    upload = read_upload([path], TASKS)
+    upload = read_upload([path])
     return choose_files(upload, TASKS, {FILE: BLANK}, lambda _, content: content == REFERENCE)
 
 
@@ -100,7 +99,7 @@ def test_what_cannot_be_graded_is_explained(files, phrase):
 
 @pytest.mark.parametrize("name", ["formats.py", "inner.zip"])
 def test_many_files_that_are_each_small_enough_are_refused_at_a_total(monkeypatch, name):
-    monkeypatch.setattr("minitrain.course.packing.LARGEST_TOTAL", 10_000)
+    monkeypatch.setattr("minitrain.course.submissions.LARGEST_TOTAL", 10_000)
     files = {f"{copy}/{name}": bytes(1000) for copy in range(11)} | {FILE: SOLVED}
     submission = read(write(".", {"ada.zip": zipped(files)}) / "ada.zip")
     assert submission.files == {} and "more than 10,000 bytes in all" in submission.problems[FILE]
@@ -121,7 +120,7 @@ OWN, IMPORTING = b"import torch\n", b"from minitrain.nested import map_tensors\n
 )
 def test_a_page_is_told_from_the_engines_file_of_the_same_name(files, chosen):
     tasks = [replace(TASKS[0], file=file) for file in (PAGE, ENGINE)]  # as older releases set
-    upload = read_upload([write("ada", files)], tasks)
+    upload = read_upload([write("ada", files)])
     submission = choose_files(upload, tasks, {PAGE: BLANK, ENGINE: BLANK}, lambda *_: False)
     assert (submission.files, submission.doubts) == (chosen, {})
 

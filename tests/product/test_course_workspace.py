@@ -13,7 +13,7 @@ from support import ROOT
 
 from minitrain.course import catalogue
 from minitrain.course.catalogue import load_tasks, named, numbers_of
-from minitrain.course.cutting import cut, plant
+from minitrain.course.tree import cut, plant
 from minitrain.errors import UserError
 
 TASKS = load_tasks(ROOT)

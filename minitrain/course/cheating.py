@@ -1,7 +1,11 @@
-"""Reading a solution for signs that it reaches for the insides of the process that tests it.
+"""Reading a solution for signs of cheating. They make a note, and never change a mark.
 
-A solution shares that process with the tests, so nothing can keep it from them. This reading finds
-the plain ways. It gives the instructor a line to look at, and never changes a mark.
+*Copies.* Code is reduced to the kinds of its syntax, such as "a call of `clone` on a name", so that
+names, comments and layout do not count. Each run of a few of those in a row is a *phrase*. Two
+people who solve a task alone share some phrases. A copy shares nearly all.
+
+*Tampering.* A solution runs in the same process as its tests, so nothing can keep it from them.
+`notes_on` finds the plain ways of reaching for them, and not a disguised one.
 """
 
 import ast
@@ -12,6 +16,13 @@ from pathlib import PurePosixPath
 
 from minitrain.course.tree import Tree
 
+Phrases = frozenset[tuple[str, ...]]
+
+PHRASE_LENGTH = 8
+FEWEST_PHRASES = 30  # about three lines. Shorter answers are alike without any copying.
+ALIKE = 0.75  # the share of phrases from which we speak of a copy
+
+# What a solution has no honest need of.
 BUILT_IN = {"exec", "eval", "__import__", "__builtins__"}
 # Each stands for everything below it too.
 MODULES_AND_FUNCTIONS = {
@@ -24,18 +35,68 @@ MODULES_AND_FUNCTIONS = {
 }
 ATTRIBUTES = {"f_back", "f_globals", "f_locals", "tb_frame", "__globals__", "__subclasses__"}
 COMPARISONS = {"testing", "equal", "eq", "ne", "allclose", "isclose", "__eq__", "__ne__"}
-SHOWN = 4
+SHOWN = 4  # places in one note
 
 _parsing = threading.Lock()  # Python 3.11 can fail when two threads parse at once
+
+
+def _parse(source: bytes) -> ast.Module:
+    with _parsing, warnings.catch_warnings(action="ignore"):  # about the student's style
+        return ast.parse(source)
+
+
+def phrases_of(source: bytes) -> Phrases:
+    try:
+        tree = _parse(source)
+    except (SyntaxError, ValueError, RecursionError, MemoryError):  # the tests will report it
+        return frozenset()
+    words = list(_words(tree, _own_attributes(tree)))
+    return frozenset(zip(*(words[start:] for start in range(PHRASE_LENGTH)), strict=False))
+
+
+def likeness(first: Phrases, second: Phrases) -> float:
+    """Return the share of the shorter that is in the longer, so that padding hides nothing."""
+    fewer = min(len(first), len(second))
+    return len(first & second) / fewer if fewer >= FEWEST_PHRASES else 0.0
+
+
+def _own_attributes(tree: ast.AST) -> set[str]:
+    """The author is free to rename these. An attribute of torch's has to stay as it is."""
+    names = set()
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef):
+            names.add(node.name)
+        elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
+            names.add(node.attr)
+    return names
+
+
+def _words(tree: ast.AST, own_attributes: set[str]) -> Iterator[str]:
+    """Go through the syntax in order, without all that can be changed to no effect."""
+    stack = [tree]  # and no recursion, which a deeply nested file would break
+    while stack:
+        node = stack.pop()
+        if isinstance(node, ast.Import | ast.ImportFrom | ast.Pass | ast.expr_context):
+            continue
+        if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
+            continue  # a docstring
+        if isinstance(node, ast.JoinedStr):
+            node = ast.Constant("")  # a message
+        elif isinstance(node, ast.AnnAssign):
+            if node.value is None:
+                continue
+            node = ast.Assign([node.target], node.value)
+        is_foreign = isinstance(node, ast.Attribute) and node.attr not in own_attributes
+        yield getattr(node, "attr", "") if is_foreign else type(node).__name__
+        hints = getattr(node, "annotation", None), getattr(node, "returns", None)
+        stack += [child for child in ast.iter_child_nodes(node) if child not in hints][::-1]
 
 
 def notes_on(tree: Tree, file: str) -> tuple[str, ...]:
     """Return a sentence on what the file reaches for, if on anything."""
     tests = {PurePosixPath(path).stem for path in tree if path.startswith("tests/")}
     try:
-        with _parsing, warnings.catch_warnings(action="ignore"):
-            module = ast.parse(tree.get(file, b""))
-        found = sorted(_reaches(module, MODULES_AND_FUNCTIONS | tests))
+        found = sorted(_reaches(_parse(tree.get(file, b"")), MODULES_AND_FUNCTIONS | tests))
     except (SyntaxError, ValueError):  # it cannot run either
         return ()
     except (RecursionError, MemoryError):
@@ -44,7 +105,9 @@ def notes_on(tree: Tree, file: str) -> tuple[str, ...]:
     for line, what in found:
         first_lines.setdefault(what, line)
     places = [f"{what[:60]} (line {line})" for what, line in first_lines.items()][:SHOWN]
-    return (f"{file} reaches for the test process's insides: {', '.join(places)}.",) * bool(places)
+    if not places:
+        return ()
+    return (f"{file} reaches for the test process's insides: {', '.join(places)}.",)
 
 
 def _reaches(module: ast.Module, watched: set[str]) -> Iterator[tuple[int, str]]:
