@@ -6,10 +6,10 @@ is all that most models need. But a tensor can leave a unit in other ways: on an
 cache, through a forward hook. So gathered weights, and all views of them, have a class that sees
 each operation on them:
 
-    it reads a freed weight     an error, or in backward a gather
-    it writes to a weight       an error, since the write would not reach the shards
-    it returns a view           the view gets the class too
-    it adds a node to the graph the node gathers the unit before it runs, if nothing else has
+    it reads a freed weight        an error, or in backward a gather
+    it writes to a weight          an error, since the write would not reach the shards
+    it returns a view              the view gets the class too
+    it adds a node to the graph    the node gathers the unit before it runs, if nothing else has
 
 None of this is needed to understand ZeRO.
 """
@@ -164,12 +164,14 @@ class BufferGuard:
             self.views.append(view)
 
     def make_readable(self) -> None:
-        if self.unit.is_readable:
+        # Below stage 3 the buffer stays, but after a step it has old values until the next gather.
+        is_current = self.unit.is_installed or self.version == self.unit.version
+        if is_current and self.unit.is_readable:
             return
         if not in_backward():
             raise RuntimeError(
                 f"a weight of {self.unit.name}, or a view of one, was used after that unit's "
-                "forward had freed it: keep a clone of it, or return it from the unit"
+                "forward had ended: keep a clone of it, or return it from the unit"
             )
         self.unit.gather()
         clean_up_after_backward(self.unit.release)

@@ -164,6 +164,18 @@ def test_a_weight_that_is_kept_past_its_unit_names_that_unit(on_ranks, mode):
 
 
 @every_sharding
+def test_a_kept_view_never_shows_the_values_from_before_a_step(on_ranks, shard):
+    def job():
+        model, kept = shard(Weights(a=[1.0, 2.0])), []
+        model(lambda m: [kept.append(m.a.detach()), m.a.sum()][1]).backward()
+        torch.optim.SGD(model.parameters(), lr=1).step()
+        with pytest.raises(RuntimeError, match="keep a clone"):
+            kept[0].tolist()
+
+    on_ranks(2, job)
+
+
+@every_sharding
 def test_a_step_before_a_backward_through_a_side_door_is_an_error(on_ranks, shard):
     def job():
         model, door = shard(Weights(a=[1.0, 2.0])), []

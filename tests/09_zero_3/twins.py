@@ -255,6 +255,10 @@ class Plain(Side):
     def add_parameter(self):
         """The wrappers refuse it, so nothing changes."""
 
+    def go_on_with_a_copy(self):
+        if self.recipe.stage == 0:  # `Sharded` refuses it, and so keeps the hooks that a copy drops
+            super().go_on_with_a_copy()
+
     @torch.no_grad()
     def copy_to_model(self):
         for name, master in self.weights.items():
