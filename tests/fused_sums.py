@@ -6,28 +6,39 @@ which is no fault of the code under test. So there, the tests step them as our o
 On Linux, this does nothing.
 """
 
+from contextlib import nullcontext
+
 import pytest
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
+from torch.utils._python_dispatch import _disable_current_modes
 
 from minitrain.optim import AdamW
 from minitrain.rounding import Unfused, unfused_operations
 
 needs_stock_rounding = pytest.mark.skipif(
-    bool(unfused_operations()), reason="here torch's AdamW rounds by position, and ours does not"
+    bool(unfused_operations()), reason="here stock optimizers round by position, and ours do not"
 )
+
+
+class AsInOneKernel(Unfused):
+    """Hides the extra temporary from the meter, so that tests of memory need not allow for it."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        with _disable_current_modes() if func in unfused_operations() else nullcontext():
+            return super().__torch_function__(func, types, args, kwargs)
 
 
 def enter(optimizer, *_):
     if not isinstance(optimizer, AdamW):
-        Unfused().__enter__()
+        AsInOneKernel().__enter__()
 
 
 def leave(optimizer, *_):
     if not isinstance(optimizer, AdamW):
-        Unfused().__exit__(None, None, None)
+        AsInOneKernel().__exit__(None, None, None)
 
 
 if unfused_operations():

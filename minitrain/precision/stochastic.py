@@ -21,6 +21,7 @@ from torch.optim.optimizer import ParamsT
 from minitrain.optim import AdamW
 from minitrain.parallel.shard import start_of
 from minitrain.pieces import pieces
+from minitrain.rounding import same_rounding_everywhere
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 State = dict[str, Any]  # what an optimizer keeps for one parameter
@@ -162,7 +163,9 @@ def moving_averages(
     mean: Tensor, mean_square: Tensor, gradient: Tensor, betas: Betas
 ) -> tuple[Tensor, Tensor]:
     """Return the two moments after this gradient, as new tensors."""
-    return mean.lerp(gradient, 1 - betas[0]), mean_square.lerp(gradient.square(), 1 - betas[1])
+    beta1, beta2 = betas
+    with same_rounding_everywhere():
+        return mean.lerp(gradient, 1 - beta1), mean_square.lerp(gradient.square(), 1 - beta2)
 
 
 def stepped(

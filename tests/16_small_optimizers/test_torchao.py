@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import torch
 from by_steps import of_like_size, starting_with, stepped_by
+from fused_sums import needs_stock_rounding
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import assert_same_bits, seeds
@@ -16,6 +17,7 @@ from minitrain.precision.stochastic import MOMENTS, round_stochastically
 from minitrain.quantized import adamw8bit
 from minitrain.quantized.blocks import dynamic_values
 
+pytestmark = needs_stock_rounding
 stock = pytest.importorskip("torchao.optim", reason="torchao, the twin, is not installed")
 stock_stochastic = partial(stock._AdamW, bf16_stochastic_round=True)
 
