@@ -10,6 +10,7 @@ So do three of the pages in `simple/`, which import nothing from this package.
 `optim.py`, `pieces.py` and `rounding.py` name the `_foreach` operations, which take lists.
 """
 
+import gc
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -119,6 +120,11 @@ def onednn_supports(dtype: torch.dtype) -> bool:
 def holders_of(storage: torch.UntypedStorage) -> int:
     """Count the tensors that share a storage, in Python and in C++."""
     return torch._C._storage_Use_Count(storage._cdata)
+
+
+def live_storages() -> list[torch.UntypedStorage]:
+    """List the storages that Python has seen. torch has no list, but each refers to its class."""
+    return [x for x in gc.get_referrers(torch.UntypedStorage) if type(x) is torch.UntypedStorage]
 
 
 def base_of(tensor: Tensor) -> Tensor:

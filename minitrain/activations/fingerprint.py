@@ -142,19 +142,18 @@ def _in_memory_order(tensor: Tensor) -> tuple[Tensor, list[int]]:
     return view.contiguous(), [] if order == dims else order
 
 
-def _bytes_of(tensor: Tensor) -> np.ndarray:
+def _bytes_of(tensor: Tensor) -> memoryview:
     """View a contiguous CPU tensor's memory. `numpy()` would forbid ZeRO-3 ever to free it."""
-    memory = (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())
-    return np.frombuffer(memory, np.uint8)
+    return memoryview((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr()))
 
 
-def _checksum(data: np.ndarray) -> int:
+def _checksum(data: memoryview) -> int:
     """Fold the whole rows of 32-bit integers, and take a CRC of their totals and of the rest."""
     end = len(data) - len(data) % (4 * COLUMNS)
     if end == 0:
         return zlib.crc32(data)
-    totals = data[:end].view(np.int32).reshape(-1, COLUMNS).sum(0, dtype=np.int32)
-    return zlib.crc32(data[end:], zlib.crc32(totals))
+    totals = np.frombuffer(data[:end], np.int32).reshape(-1, COLUMNS).sum(0, dtype=np.int32)
+    return zlib.crc32(data[end:], zlib.crc32(totals.data))
 
 
 def _sum_of_bits(tensor: Tensor) -> Tensor:
@@ -193,7 +192,7 @@ def _weights(device: torch.device, floats: bool) -> Tensor:
 
 def _read(sums: list[Tensor]) -> dict[int, Any]:
     """Return the values of these tensors, by id. Those that are alike come over in one copy."""
-    groups, values = defaultdict(list), {}
+    groups, values = defaultdict(list), dict[int, Any]()
     with no_function_modes(), no_dispatch_modes():
         for total in sums:
             groups[total.device, total.dtype].append(total)

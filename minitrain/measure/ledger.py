@@ -4,7 +4,6 @@ Memory belongs to a *storage*. A tensor is only a way of looking at one, so view
 need no special care: they lead to a storage that the ledger has seen before.
 """
 
-import gc
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,7 +14,7 @@ import torch
 from torch import UntypedStorage
 
 from minitrain.nested import tensors_in
-from minitrain.torch_internals import is_traceable_wrapper_subclass
+from minitrain.torch_internals import is_traceable_wrapper_subclass, live_storages
 
 
 @dataclass(eq=False)
@@ -80,9 +79,8 @@ class ResizeAwareLedger(Ledger):
     def __init__(self) -> None:
         super().__init__()
         # A storage that is refilled before we first see it would pass for an old tensor. So find
-        # those that are empty now. The garbage collector knows them: each refers to its class.
-        storages = [x for x in gc.get_referrers(UntypedStorage) if type(x) is UntypedStorage]
-        self._were_empty = weakref.WeakSet(x for x in storages if x.nbytes() == 0)
+        # those that are empty now.
+        self._were_empty = weakref.WeakSet(x for x in live_storages() if x.nbytes() == 0)
 
     def see(self, storage: UntypedStorage, new: bool) -> Allocation:
         if known := self._alive.get(id(storage)):
