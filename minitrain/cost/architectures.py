@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import torch
 
+from minitrain.cost.hardware import AttentionBytes, Kernels, attention_bytes
 from minitrain.hub.architectures import ModelConfig
 from minitrain.llama import LlamaConfig
 from minitrain.measure.formulas import FP32, INT64, activation_bytes, block_activation_bytes
-from minitrain.measure.kernels import AttentionBytes, Kernels, attention_bytes
 from minitrain.model import GPTConfig
 
 LARGEST = 10**15  # parameters

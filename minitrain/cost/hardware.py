@@ -1,12 +1,21 @@
-"""The devices whose memory and speed we know."""
+"""The devices whose memory and speed we know, and what their attention kernels save for backward.
 
+The rules by which CUDA picks a kernel are those of
+https://github.com/pytorch/pytorch/blob/main/aten/src/ATen/native/transformers/cuda/sdp_utils.cpp
+"""
+
+import math
 from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
 
 import torch
 
-from minitrain.measure.kernels import Kernels, kernels_of
+from minitrain.hub.architectures import ModelConfig
+from minitrain.measure.formulas import FP32
 from minitrain.precision.native import has_fast_matmul
 
+# The kinds of device whose kernels differ. "old cuda" is below capability 8.0, as Colab's T4 is.
+Kernels = Literal["cpu", "mps", "cuda", "old cuda"]
 SSD = 2e9  # bytes per second
 
 
@@ -58,3 +67,54 @@ def hardware_like(device: str, dtype: torch.dtype) -> Hardware:
     if device == "cpu":
         return replace(CPU, emulates_half=dtype != torch.float32 and not has_fast_matmul(dtype))
     return replace(HARDWARE["a100-80gb"], kernels=kernels_of(device))
+
+
+def kernels_of(device: str) -> Kernels:
+    if device.startswith("cuda"):
+        return "cuda" if torch.cuda.get_device_capability(device) >= (8, 0) else "old cuda"
+    return "mps" if device == "mps" else "cpu"
+
+
+def cuda_has(dtype: torch.dtype, kernels: Kernels) -> bool:
+    """Tell whether the device is a CUDA card with instructions for this type."""
+    return kernels == "cuda" or (kernels == "old cuda" and dtype != torch.bfloat16)
+
+
+class AttentionBytes(NamedTuple):
+    """What one block's attention holds for backward."""
+
+    saved: int  # with the input of the layer that follows it
+    result: int | None  # the part that a fused kernel returns. None if there is no such kernel.
+
+
+def attention_bytes(
+    config: ModelConfig, sequences: int, dtype: torch.dtype, kernels: Kernels
+) -> AttentionBytes:
+    """Follow torch's choice of a kernel for this model, type and device."""
+    size, length, heads = dtype.itemsize, config.context, config.heads
+    kv_heads = getattr(config, "kv_heads", heads)
+    head_width = getattr(config, "head_width", config.width // heads)
+    tokens = sequences * length
+
+    def fused(kv_heads: int, width: int = head_width, rows: int = length) -> AttentionBytes:
+        log_sums = sequences * heads * rows * FP32  # one number in place of each row of weights
+        result = tokens * heads * width * size + log_sums
+        inputs = tokens * (heads + 2 * kv_heads) * width * size
+        unpadded = tokens * heads * head_width * size if width != head_width else 0
+        return AttentionBytes(inputs + result + unpadded, result)
+
+    if kernels == "cpu" and not config.dropout:
+        return fused(kv_heads)
+    # FlashAttention pads a head to a multiple of 8. Not every card lets it train on wider heads.
+    if kernels == "cuda" and size < FP32 and head_width <= 192:
+        return fused(kv_heads, width=8 * math.ceil(head_width / 8))
+    # The memory-efficient kernel reads 16 bytes at once, and pads the log-sums to a multiple of 32.
+    # `llama.py` gives it a copy of the keys and values for each head.
+    if cuda_has(dtype, kernels) and head_width * size % 16 == 0:
+        return fused(heads, rows=32 * math.ceil(length / 32))
+
+    # Otherwise torch writes attention out, in fp32, with keys and values for each head. On MPS it
+    # always does, since the fused kernel there has no backward.
+    weights = heads * length * (3 if config.dropout else 1)  # before dropout, its mask, and after
+    vectors = heads * head_width
+    return AttentionBytes(tokens * ((3 * vectors + weights) * FP32 + vectors * size), None)

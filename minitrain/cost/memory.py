@@ -14,9 +14,9 @@ from typing import NamedTuple
 import torch
 
 from minitrain.cost.activations import plan_activations
+from minitrain.cost.hardware import attention_bytes, cuda_has
 from minitrain.cost.job import Job
 from minitrain.measure.formulas import FP32, state_bytes
-from minitrain.measure.kernels import attention_bytes, cuda_has
 from minitrain.measure.memory import KINDS
 from minitrain.parallel.data_parallel import BUCKET_BYTES
 from minitrain.pieces import GPU_BATCH, PIECE

@@ -9,8 +9,8 @@ from pathlib import Path
 import psutil
 import torch
 
+from minitrain.cost.hardware import kernels_of
 from minitrain.errors import UserError
-from minitrain.measure.kernels import kernels_of
 from minitrain.parallel.collectives import NO_NCCL
 
 TIMEOUT = 600  # seconds that a rank waits for the others
