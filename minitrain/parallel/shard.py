@@ -41,10 +41,10 @@ class Shard(nn.Parameter):
     start: int  # the place of its first element in the whole parameter
     data_writes: Tensor  # an empty tensor, whose version counts the writes through `.data`
     step_hooks: "StepHooks"
-    is_stepping = False  # an optimizer is at work on it
+    in_step: object = None  # stands for the call of an optimizer's `step` that is at work on it
     # Where the gradient is kept elsewhere, `.grad` shows this in its place. So every way of
     # zeroing a gradient finds something to zero.
-    stand_in: Tensor | None = None
+    stand_in: Any = None
 
     @property
     def data(self) -> Tensor:
@@ -63,13 +63,13 @@ class Shard(nn.Parameter):
     @property
     def grad(self) -> Tensor | None:
         gradient = _GRAD.__get__(self) if self.stand_in is None else self.stand_in
-        if type(gradient) is Tensor and self.has_peers and not self.is_stepping:
+        if type(gradient) is Tensor and self.has_peers and self.in_step is None:
             gradient.__class__ = ShardGradient
         return gradient
 
     @grad.setter
     def grad(self, gradient: Tensor | None) -> None:
-        self.stand_in, self.is_stepping = None, False
+        self.stand_in = self.in_step = None
         _GRAD.__set__(self, gradient)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
@@ -306,7 +306,7 @@ class StepHooks:
         return StepHooks.shared, ()
 
 
-def _before_step(optimizer: Optimizer, *_: Any) -> None:
+def _before_step(optimizer: Optimizer, _args: Any, kwargs: Any) -> None:
     shards = _shards_of(optimizer)
     if any(map(is_offloaded, shards)):
         raise RuntimeError(
@@ -319,20 +319,23 @@ def _before_step(optimizer: Optimizer, *_: Any) -> None:
     if pieces := [shard for shard in shards if not shard.is_whole]:
         check_element_wise(optimizer)
     for shard in pieces:
-        shard.is_stepping = True
+        if shard.in_step is None:
+            shard.in_step = kwargs  # `_after_step` is given the very same dict
         if type(gradient := shard.grad) is ShardGradient:
             gradient.__class__ = Tensor
     _restrict(optimizer, pieces)
 
 
-def _after_step(optimizer: Optimizer, *_: Any) -> None:
+def _after_step(optimizer: Optimizer, _args: Any, kwargs: Any) -> None:
     shards = _shards_of(optimizer)
-    _release(optimizer, shards)
+    # The hooks also run around a `super().step()`, after which the outer step goes on.
+    finished = [shard for shard in shards if shard.in_step is None or shard.in_step is kwargs]
+    _release(optimizer, finished)
     # A unit gathers its weights again when a shard's version has changed. Fused optimizers write
     # without raising it, which would leave the model computing with old weights.
     torch.autograd.graph.increment_version([shard for shard in shards if shard.grad is not None])
-    for shard in shards:
-        shard.is_stepping = False
+    for shard in finished:
+        shard.in_step = None
 
 
 def _shards_of(optimizer: Optimizer) -> list[Shard]:

@@ -116,6 +116,23 @@ def test_any_other_is_refused_and_the_model_can_go_on_with_adamw(name, world_siz
     assert_same_bits(list(mt.simulate(job, world_size=world_size)), [expected] * world_size)
 
 
+def test_a_subclass_of_a_stock_optimizer_is_watched_to_the_end_of_its_own_step():
+    class Normalising(optim.SGD):
+        @torch.no_grad()
+        def step(self):
+            super().step()
+            for weight in self.param_groups[0]["params"]:
+                weight /= weight.norm()
+
+    def job():
+        optim.SGD(layer().parameters())  # from now on, torch calls hooks around SGD's step too
+        model = mt.Sharded(layer())
+        with pytest.raises(RuntimeError, match="is not element-wise"):
+            trained(model, Normalising(model.parameters()))
+
+    mt.simulate(job)
+
+
 def test_the_pieces_of_an_offloaded_weight_refuse_as_well(tmp_path):
     model = mt.Offloaded(layer(), [], tmp_path)
     with pytest.raises(RuntimeError, match="is not element-wise"):
