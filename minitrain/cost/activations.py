@@ -160,7 +160,7 @@ def apply_plan(model: Model, names: Iterable[str]) -> None:
     """Make each block run in the way that is named for it."""
     for block, name in zip(model.blocks, names, strict=True):
         if (keep := KEEP[name]) is not None:
-            block.forward = partial(Recompute(keep), block.forward)  # type: ignore[method-assign]
+            block.forward = partial(Recompute(keep), block.forward)
 
 
 def describe_plan(names: Iterable[str]) -> str:

@@ -150,11 +150,14 @@ def _in_the_loss(job: Job, activations: int) -> Iterator[Moment]:
 
 
 def _in_a_block(job: Job, finished: int, earlier: int, working: int) -> Iterator[Moment]:
-    """`finished` blocks are done. The `earlier` ones store bytes, and this one has `working`."""
+    """Yield the start and the end of one block's backward, after `finished` others.
+
+    The blocks before it hold `earlier` bytes of activations, and it holds `working`.
+    """
     config, size, tokens = job.stage.config, job.dtype.itemsize, job.tokens_at_once
     trained, width, wide = job.trained, config.width, max(job.stage.hidden, config.width)
     share = trained.block / job.counts.trained
-    # The head's gradient waits for the embedding's, and the gradient of the block's output for use.
+    # The gradient of the block's output is there throughout, and so is the head's.
     waiting = (trained.head + tokens * width) * size
 
     # Backward starts with the MLP's last matmul: its operands and its results.
@@ -164,19 +167,21 @@ def _in_a_block(job: Job, finished: int, earlier: int, working: int) -> Iterator
     decoding = job.weights.matrix * (FP32 + 2) if job.quantize else 0
     temporaries = waiting + max(matmul, decoding) + _in_unfused_attention(job)
     # Later on there can be as many vectors again, or a CPU's fp32 copies of attention's eight,
-    # beside the other matrices' gradients. An adapter's result comes before and after its scale.
-    margin = max(vectors, 8 * tokens * width * _widened(job)) + min(matmul, decoding)
-    margin += (trained.block - trained.matrix) * size + (
-        2 * tokens * wide * size if job.lora else 0
-    )
+    # beside the other matrices' gradients. And a matmul can overlap with the decoding.
+    margin = max(vectors, 8 * tokens * width * _widened(job))
+    margin += (trained.block - trained.matrix) * size + min(matmul, decoding)
+    if job.lora:  # an adapter's result, before and after its scale
+        margin += 2 * tokens * wide * size
     yield Moment(finished * share, earlier + working, temporaries, margin)
 
     # At the end the block's gradients are handed over. Some of its activations may be left.
-    gradients, margin = _handing_over(job, trained.block, trained.matrix)
+    gradients, handing = _handing_over(job, trained.block, trained.matrix)
     packed = _packed(job, trained.block) if job.zero else 0
-    if job.offload and packed:  # there is no pool, and the gradients take the weights' place
-        gradients, packed = packed, gradients
-    yield Moment((finished + 1) * share, earlier, waiting + gradients, margin + packed + working)
+    # We expect them to be packed into the pool's buffers, which are counted already. Offload has no
+    # pool, but there the gradients take the place of the block's weights.
+    expected = packed if job.offload and packed else gradients
+    at_most = gradients + packed + handing + working
+    yield Moment((finished + 1) * share, earlier, waiting + expected, at_most - expected)
 
 
 def _in_unfused_attention(job: Job) -> int:
