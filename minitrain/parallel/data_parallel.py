@@ -150,9 +150,13 @@ class Reducer:
         self.mean, self.bucket_bytes = mean, bucket_bytes
         self.structure = Structure(module, "DataParallel")
         named = module.named_parameters()
-        self.weights = {name: p for name, p in named if p.is_floating_point() or p.is_complex()}
+        self.weights: dict[str, Tensor] = {
+            name: p for name, p in named if p.is_floating_point() or p.is_complex()
+        }
         self.buckets: list[Bucket] = []
         self.bucket_of: dict[Tensor, int] = {}
+        self.nodes: list[Any] = []
+        self.node_hooks = ExitStack()
         self.accumulating = False  # inside `no_sync`
         self.is_watching = self.has_begun = False  # in the backward pass that is running
         self.reduced: set[Tensor] = set()  # those whose `.grad` has all the ranks' terms
@@ -169,30 +173,36 @@ class Reducer:
             _reducers[weight] = weakref.ref(self)
 
     def watch(self) -> None:
-        """Until backward ends, hook the node that adds to each weight's `.grad`.
-
-        A hook on that node runs after the user's own, which so see this rank's gradient. And it
-        does not run for `torch.autograd.grad`, which leaves `.grad` alone.
-        """
+        """Get ready for the backward pass that has just reached its first weight."""
         if self.is_watching:
             return
         self.structure.check()
         ours = {name: w for name, w in self.weights.items() if _reducer_of(w) is self}
         self.arrange_buckets(ours)
-        self.is_watching, self.hooks = True, ExitStack()
+        self.hook_nodes({name: w for name, w in ours.items() if w.requires_grad})
+        self.is_watching = True
+        self.step_hook = register_optimizer_step_pre_hook(self.refuse_step)
         clean_up_after_backward(self.stop_watching)
-        self.hooks.enter_context(register_optimizer_step_pre_hook(self.refuse_step))
-        self.nodes: list[Any] = []  # one that nobody holds would be made anew, without our hooks
-        for name, weight in ours.items():
-            if weight.requires_grad:
-                self.nodes.append(node := get_gradient_edge(weight).node)
-                arrived = partial(self.arrived, name, master_of(weight))
-                self.hooks.enter_context(node.register_prehook(self.begin))
-                self.hooks.enter_context(node.register_hook(arrived))
 
     def stop_watching(self) -> None:
-        self.hooks.close()
-        self.is_watching, self.has_begun, self.nodes = False, False, []
+        self.step_hook.remove()
+        self.is_watching = self.has_begun = False
+
+    def hook_nodes(self, weights: dict[str, Tensor]) -> None:
+        """Hook the node of the graph that adds to each weight's `.grad`, unless that is done.
+
+        A hook on that node runs after the user's own, which therefore see this rank's gradient.
+        And it does not run for `torch.autograd.grad`, which leaves `.grad` alone.
+        """
+        nodes = [get_gradient_edge(weight).node for weight in weights.values()]
+        if nodes == self.nodes:
+            return
+        self.node_hooks.close()
+        self.nodes = nodes  # one that nobody holds would be made anew, without our hooks
+        for (name, weight), node in zip(weights.items(), nodes, strict=True):
+            arrived = partial(self.arrived, name, master_of(weight))
+            self.node_hooks.enter_context(node.register_prehook(self.begin))
+            self.node_hooks.enter_context(node.register_hook(arrived))
 
     def arrange_buckets(self, weights: dict[str, Tensor]) -> None:
         """Fill the buckets anew if other weights train now than in the last pass."""
@@ -205,9 +215,11 @@ class Reducer:
         if set(masters.values()) != set(self.bucket_of):
             self.buckets = fill_buckets(masters, self.bucket_bytes, self.mean)
             self.bucket_of = {p: i for i, b in enumerate(self.buckets) for p in b.parameters}
+            self.node_hooks.close()  # they report to the old buckets
+            self.nodes = []
 
     def begin(self, _gradients: Any) -> None:
-        if self.has_begun:
+        if self.has_begun or not self.is_watching:
             return
         self.has_begun = True
         self.sent = 0  # counts the buckets that have left
@@ -219,7 +231,7 @@ class Reducer:
         self.reduced.difference_update(self.bucket_of)
 
     def arrived(self, name: str, parameter: Tensor, *_: Any) -> None:
-        if self.accumulating:
+        if self.accumulating or not self.is_watching:  # another wrapper may have taken over
             return
         if self.bucket_of[parameter] < self.sent:
             raise RuntimeError(

@@ -81,7 +81,7 @@ class Shard(nn.Parameter):
 def make_shard(parameter: Any, is_whole: bool = False, data_writes: Tensor | None = None) -> Shard:
     """Change a parameter's class in place, since an optimizer may already refer to it."""
     if not isinstance(parameter, Shard):
-        parameter.__class__ = _subclass(Shard, type(parameter))
+        parameter.__class__ = _subclass(Shard, parameter.__class__)
     parameter.is_whole, parameter.has_peers = is_whole, bool(peers())
     parameter.data_writes = new_counter() if data_writes is None else data_writes
     parameter.step_hooks = StepHooks.shared()
@@ -281,7 +281,7 @@ def _release(optimizer: Optimizer, weights: Sequence[Tensor]) -> None:
             weight.__class__ = type(weight).__bases__[1]  # the `cls` of `_subclass`
             for value in [weight.grad, *optimizer.state.get(weight, {}).values()]:
                 if type(value) is ElementWise:
-                    value.__class__ = Tensor
+                    value.__class__ = Tensor  # type: ignore[assignment]
 
 
 class StepHooks:
@@ -322,7 +322,7 @@ def _before_step(optimizer: Optimizer, _args: Any, kwargs: Any) -> None:
         if shard.in_step is None:
             shard.in_step = kwargs  # `_after_step` is given the very same dict
         if type(gradient := shard.grad) is ShardGradient:
-            gradient.__class__ = Tensor
+            gradient.__class__ = Tensor  # type: ignore[assignment]
     _restrict(optimizer, pieces)
 
 

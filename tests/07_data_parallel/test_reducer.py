@@ -232,3 +232,14 @@ def test_the_step_inside_backward_waits_for_the_mean_of_the_masters_too(on_ranks
         return master.item()
 
     assert on_ranks(2, job) == [-2] * 2
+
+
+def test_a_half_model_may_get_its_masters_after_a_backward(on_ranks):
+    def job():
+        model = mt.DataParallel(Weights(a=1.0).bfloat16(), "sum")
+        model(lambda m: 1 * m.a).backward()
+        [master] = mt.MasterWeights(model.module, torch.bfloat16).parameters()
+        model(lambda m: by_rank(256, 1) * m.a).backward()
+        return master.grad.item()
+
+    assert on_ranks(2, job) == [257] * 2
