@@ -24,7 +24,7 @@ from minitrain.trainer.machine import find_device
 
 ROOT = Path(__file__).parents[1]
 CUDA_TESTS = [
-    "tests/product/test_cuda.py",
+    "tests/commands/test_cuda.py",
     "tests/01_transformer/test_foreach.py",
     "tests/02_memory",
 ]

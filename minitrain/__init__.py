@@ -4,7 +4,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from minitrain.handover import hand_over_to_workspace
+from minitrain.common.handover import hand_over_to_workspace
 
 hand_over_to_workspace()
 

@@ -11,7 +11,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from minitrain.terminal import warn
+from minitrain.common.terminal import warn
 
 PIECE = 1 << 20  # characters read at once
 CLUTTER = {"__MACOSX", "__pycache__", "Thumbs.db", "desktop.ini"}  # and all that starts with a dot

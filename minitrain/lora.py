@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from minitrain.marks import master_of
+from minitrain.common.master_links import master_of
 from minitrain.parallel.shard import is_shard
 
 Chosen = str | Iterable[str] | None  # the names of some layers or of modules around them, or all

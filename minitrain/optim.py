@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
+from minitrain.common.pieces import batches, multiply_, piece_by_piece
+from minitrain.common.rounding import same_rounding_everywhere
 from minitrain.parallel.shard import sum_over_gradients
-from minitrain.pieces import batches, multiply_, piece_by_piece
-from minitrain.rounding import same_rounding_everywhere
 
 
 class AdamW(Optimizer):

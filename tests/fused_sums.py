@@ -1,9 +1,9 @@
 """Lets the tests use torch's own optimizers on shards, on macOS and Windows too.
 
 Many tests step a whole model and its shards with stock SGD or AdamW, and expect the same bits. On
-those two systems, stock optimizers round an element by its position (see minitrain/rounding.py),
-which is no fault of the code under test. So there, the tests step them as our own AdamW steps.
-On Linux, this does nothing.
+those two systems, stock optimizers round an element by its position, as
+minitrain/common/rounding.py explains. That is no fault of the code under test. So there, the tests
+step them as our own AdamW steps. On Linux, this does nothing.
 """
 
 from contextlib import nullcontext
@@ -15,8 +15,8 @@ from torch.optim.optimizer import (
 )
 from torch.utils._python_dispatch import _disable_current_modes
 
+from minitrain.common.rounding import Unfused, unfused_operations
 from minitrain.optim import AdamW
-from minitrain.rounding import Unfused, unfused_operations
 
 needs_stock_rounding = pytest.mark.skipif(
     bool(unfused_operations()), reason="here stock optimizers round by position, and ours do not"

@@ -14,7 +14,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import minitrain as mt
-from minitrain.torch_internals import in_backward
+from minitrain.common.torch_internals import in_backward
 
 world_sizes = st.integers(1, 8)  # for simulated ranks
 recomputations = st.sampled_from(["nothing", "inside a unit", "around a unit", "around all"])

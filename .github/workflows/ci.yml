@@ -38,5 +38,5 @@ jobs:
           python-version: "3.13"
       - run: python -m pip install --constraint constraints.txt --editable ".[test]"
       - run: python -m pytest -n auto
-      - run: python -m pytest -n auto -m slow tests/product/test_offload.py tests/product/test_same_bits.py tests/product/test_train.py
+      - run: python -m pytest -n auto -m slow tests/commands/test_offload.py tests/commands/test_same_bits.py tests/commands/test_train.py
       - run: minitrain train --steps 100

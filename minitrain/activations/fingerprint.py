@@ -25,7 +25,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from minitrain.torch_internals import has_storage, no_dispatch_modes, no_function_modes
+from minitrain.common.torch_internals import has_storage, no_dispatch_modes, no_function_modes
 
 COLUMNS = 1021  # a prime, so that the rows of the fold do not line up with those of the tensor
 INTEGERS = {1: torch.uint8, 2: torch.int16}  # by an element's bytes. Wider ones are read as int32.

@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 from minitrain.activations.replay import RandomState
-from minitrain.nested import map_tensors, tensors_in
-from minitrain.torch_internals import (
+from minitrain.common.nested import map_tensors, tensors_in
+from minitrain.common.torch_internals import (
     CPU_ATTENTION,
     GPU_ATTENTIONS,
     OpOverloadPacket,

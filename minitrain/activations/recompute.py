@@ -24,8 +24,13 @@ from torch.autograd.graph import saved_tensors_hooks
 from minitrain.activations.fingerprint import Fingerprint, differing, fingerprint, is_workspace
 from minitrain.activations.keep import KeptResults, operations_named
 from minitrain.activations.replay import Conditions, ModuleState
-from minitrain.nested import map_tensors, tensors_in
-from minitrain.torch_internals import base_of, current_autograd_node, disable_compiler, version_of
+from minitrain.common.nested import map_tensors, tensors_in
+from minitrain.common.torch_internals import (
+    base_of,
+    current_autograd_node,
+    disable_compiler,
+    version_of,
+)
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -19,8 +19,8 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.utils.hooks import RemovableHandle
 
-from minitrain.rank_state import on_this_rank
-from minitrain.torch_internals import (
+from minitrain.common.rank_state import on_this_rank
+from minitrain.common.torch_internals import (
     dispatch_modes,
     function_modes,
     is_compiled,

@@ -9,10 +9,10 @@ import sys
 from contextlib import suppress
 from importlib.metadata import version
 
+from minitrain.common.flags import Parser
+from minitrain.common.terminal import CLOSED_PIPE, say, warn
 from minitrain.course.commands import add_course_commands
 from minitrain.errors import RankError, Stopped, UserError, is_out_of_memory
-from minitrain.flags import Parser
-from minitrain.terminal import CLOSED_PIPE, say, warn
 
 
 def main(argv: list[str] | None = None) -> int:

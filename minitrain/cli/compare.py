@@ -7,14 +7,14 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from minitrain.common.files import emptied_on_failure, write_text
+from minitrain.common.flags import spelled
+from minitrain.common.terminal import say
 from minitrain.errors import UserError
-from minitrain.files import emptied_on_failure, write_text
-from minitrain.flags import spelled
 from minitrain.hub.chat_format import ChatFormat
 from minitrain.hub.configs import read_json
 from minitrain.hub.tokenizer import Bytes
 from minitrain.parallel.full_state import Init
-from minitrain.terminal import say
 from minitrain.trainer.compare import (
     PLAIN,
     TRUNK,

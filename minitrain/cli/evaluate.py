@@ -8,11 +8,11 @@ from tqdm import tqdm
 
 from minitrain.chunked_loss import end_in_the_loss
 from minitrain.cli.sample import MODEL
+from minitrain.common.terminal import say, warn
 from minitrain.errors import UserError
 from minitrain.inputs.dataset import DataFile, Reading, context_for
 from minitrain.inputs.tokens import Examples
 from minitrain.loss import evaluating
-from minitrain.terminal import say, warn
 from minitrain.trainer.config import TOKENS_AT_ONCE, TrainConfig
 from minitrain.trainer.machine import find_device
 from minitrain.trainer.pretrained import Pretrained

@@ -4,13 +4,13 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+from minitrain.common.files import emptied_on_failure, is_vacant
+from minitrain.common.terminal import say
 from minitrain.errors import UserError
-from minitrain.files import emptied_on_failure, is_vacant
 from minitrain.hub.chat_format import ChatFormat
 from minitrain.hub.export import export_adapter, export_model
 from minitrain.hub.loading import empty_model, trained_parameters
 from minitrain.hub.repository import Repository, stopping_at
-from minitrain.terminal import say
 from minitrain.trainer.pretrained import Pretrained, base_of
 from minitrain.trainer.run_folder import RunFolder
 

@@ -8,7 +8,7 @@ from typing import Any
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from minitrain.files import atomically
+from minitrain.common.files import atomically
 from minitrain.measure.plots import plot_holdings, plot_losses
 
 RUNG_COLOURS = {

@@ -9,18 +9,18 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from minitrain.cli.plan_report import Report
+from minitrain.common.flags import NOT_NEGATIVE, Range, check_ranges, flag, up_to
+from minitrain.common.terminal import say
 from minitrain.cost.architectures import LARGEST, PRESETS, Sizes, of_size, sizes_of
 from minitrain.cost.hardware import HARDWARE, Hardware
 from minitrain.cost.job import Job
 from minitrain.cost.search import obstacle_to_splitting
 from minitrain.cost.units import parse_count, parse_size, parse_speed
 from minitrain.errors import UserError
-from minitrain.flags import NOT_NEGATIVE, Range, check_ranges, flag, up_to
 from minitrain.hub.architectures import ARCHITECTURES, from_hub
 from minitrain.hub.configs import is_run
 from minitrain.hub.llama import SIZES, our_shape
 from minitrain.hub.repository import SHORT_NAMES, Repository
-from minitrain.terminal import say
 from minitrain.trainer.config import TrainConfig
 from minitrain.trainer.run_folder import model_config_in
 

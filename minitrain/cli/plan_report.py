@@ -5,11 +5,11 @@ import math
 from dataclasses import asdict
 from pathlib import Path
 
+from minitrain.common.flags import spelled
 from minitrain.cost.job import Job
 from minitrain.cost.search import Estimate, alternatives, cheapest, devices_that_fit, estimate_all
 from minitrain.cost.speed import bytes_sent
 from minitrain.errors import UserError
-from minitrain.flags import spelled
 from minitrain.measure.memory import KINDS
 from minitrain.trainer.config import MOST_RANKS
 

@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 
+from minitrain.common.flags import SEEDS, Range, check_ranges, flag
+from minitrain.common.terminal import say, warn
 from minitrain.errors import UserError
-from minitrain.flags import SEEDS, Range, check_ranges, flag
 from minitrain.hub.chat_format import ChatFormat
 from minitrain.hub.repository import stop_tokens
 from minitrain.hub.tokenizer import decode_as_they_come, well_formed
 from minitrain.inputs.dataset import describe_lost
 from minitrain.sampling import TEMPERATURE, draw
-from minitrain.terminal import say, warn
 from minitrain.trainer.pretrained import Pretrained
 
 MODEL = "a run, a folder that transformers saved, or a name on the Hugging Face Hub"

@@ -13,12 +13,12 @@ from pathlib import Path
 from typing import Any
 
 from minitrain.cli.sample import SampleConfig, print_continuation, print_sample
+from minitrain.common.files import emptied_on_failure
+from minitrain.common.flags import flag_name, spelled
+from minitrain.common.terminal import CLOSED_PIPE, say, warn
 from minitrain.cost.activations import describe_plan
 from minitrain.errors import Stopped, UserError
-from minitrain.files import emptied_on_failure
-from minitrain.flags import flag_name, spelled
 from minitrain.inputs.tokens import counted
-from minitrain.terminal import CLOSED_PIPE, say, warn
 from minitrain.trainer.allocator import trim
 from minitrain.trainer.config import TrainConfig
 from minitrain.trainer.fit import explaining_memory

@@ -13,13 +13,13 @@ from typing import NamedTuple
 
 import torch
 
+from minitrain.common.pieces import GPU_BATCH, PIECE
 from minitrain.cost.activations import plan_activations
 from minitrain.cost.hardware import attention_bytes, cuda_has
 from minitrain.cost.job import Job
 from minitrain.measure.formulas import FP32, state_bytes
 from minitrain.measure.memory import KINDS
 from minitrain.parallel.data_parallel import BUCKET_BYTES
-from minitrain.pieces import GPU_BATCH, PIECE
 from minitrain.quantized.adamw8bit import BLOCK
 
 TABLES = 4_000_000  # bytes: those that find a number's nearest 8-bit or 4-bit code

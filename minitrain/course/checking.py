@@ -31,15 +31,15 @@ from typing import Any, NamedTuple
 import psutil
 import torch
 
+from minitrain.common.extras import require
+from minitrain.common.terminal import say
 from minitrain.course.catalogue import Task, find_clone, listed_tasks
 from minitrain.course.marks import checklist
 from minitrain.course.workspace import MANIFEST, Workspace
 from minitrain.course.your_turn import NOT_WRITTEN, is_blank
 from minitrain.errors import RankError, UserError
-from minitrain.extras import require
 from minitrain.ranks.stacks import USER, format_stack, lines_of
 from minitrain.ranks.trace import Trace
-from minitrain.terminal import say
 
 TIME_LIMIT = 20  # seconds for one test
 LAST_PRINTS, LAST_CALLS = 20, 4  # lines, and rows of the trace

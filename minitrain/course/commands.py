@@ -8,6 +8,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from minitrain.common.files import atomically
+from minitrain.common.terminal import say
 from minitrain.course import grading, workspace
 from minitrain.course.assignments import (
     Selection,
@@ -21,8 +23,6 @@ from minitrain.course.releases import graded_files, is_committed
 from minitrain.course.runner import Settings, run_in_copy
 from minitrain.course.tree import Tree, read_files, reference_tree, template, with_blanks, with_bug
 from minitrain.errors import UserError
-from minitrain.files import atomically
-from minitrain.terminal import say
 
 # For each flag that several commands have: its default, and the rest of its declaration.
 SHARED: dict[str, tuple[Any, dict[str, Any]]] = {

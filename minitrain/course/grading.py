@@ -6,6 +6,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+from minitrain.common.terminal import say
 from minitrain.course import sandbox
 from minitrain.course.assignments import (
     Assignment,
@@ -24,7 +25,6 @@ from minitrain.course.runner import Outcome, Settings, first_failure, run_in_cop
 from minitrain.course.submissions import list_submissions, same_code
 from minitrain.course.tree import find_definition, require_vacant, scratch_folder
 from minitrain.errors import UserError
-from minitrain.terminal import say
 
 NOT_REACHED = Outcome(
     "stopped", "Grading ended before this task did: it ran out of time or memory."

@@ -9,9 +9,9 @@ from itertools import starmap
 from pathlib import Path
 from typing import Any
 
+from minitrain.common.files import write_text
 from minitrain.course.catalogue import Stage, Task
 from minitrain.course.runner import Outcome
-from minitrain.files import write_text
 
 HIDDEN = "The public tests passed, and one of your instructor's did not."
 

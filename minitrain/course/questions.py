@@ -13,11 +13,11 @@ from pathlib import Path
 from random import Random
 from typing import Any
 
+from minitrain.common.terminal import say
 from minitrain.course.catalogue import chosen_chapters
 from minitrain.course.tree import Tree, require_vacant, template, write_tree
 from minitrain.errors import UserError
 from minitrain.ranks.forks import fork_server
-from minitrain.terminal import say
 
 MOST_STUDENTS = 9999
 

@@ -12,6 +12,7 @@ from typing import Literal
 
 import psutil
 
+from minitrain.common.extras import require
 from minitrain.course import sandbox
 from minitrain.course.catalogue import Task
 from minitrain.course.cheating import notes_on
@@ -26,7 +27,6 @@ from minitrain.course.processes import (
 from minitrain.course.testbed import IMPORT_TESTBED
 from minitrain.course.tree import BLANK_ERROR, MISSING_NAME, Tree, scratch_folder, write_tree
 from minitrain.errors import UserError
-from minitrain.extras import require
 
 TRIES, DAY = 3, 86_400
 PYTEST = f"{IMPORT_TESTBED}from testbed import reporter; reporter.main()"

@@ -11,9 +11,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from minitrain.common.files import is_vacant
 from minitrain.course.catalogue import Bug, Task
 from minitrain.errors import UserError
-from minitrain.files import is_vacant
 
 Tree = dict[str, bytes]  # by path, with forward slashes
 

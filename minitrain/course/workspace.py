@@ -15,6 +15,8 @@ from itertools import starmap
 from pathlib import Path
 from typing import Any
 
+from minitrain.common.files import write_text
+from minitrain.common.terminal import say
 from minitrain.course.catalogue import Task, counted, load_tasks, named, numbers_of
 from minitrain.course.handout import reading_for
 from minitrain.course.hunt import NO_SYMPTOM, choose_hunt
@@ -31,8 +33,6 @@ from minitrain.course.tree import (
     write_tree,
 )
 from minitrain.errors import UserError
-from minitrain.files import write_text
-from minitrain.terminal import say
 
 MANIFEST, PROGRESS = "course.json", ".progress.json"
 # The format of the manifest. releases.py looks for this very line in old commits.

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from minitrain.common.terminal import say
 from minitrain.errors import RankError
-from minitrain.terminal import say
 
 NOT_WRITTEN = "Not written yet. Put your code in the place of `raise NotImplementedError`."
 CORRECT = "Correct."

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from minitrain.files import atomically
+from minitrain.common.files import atomically
 from minitrain.hub.architectures import Model, ModelConfig, architecture_of
 from minitrain.hub.repository import GENERATION, MODEL, TOKENIZER, Conventions
 from minitrain.hub.tokenizer import END_OF_TEXT

@@ -9,14 +9,14 @@ from typing import Any
 
 import torch
 
+from minitrain.common.extras import optional
+from minitrain.common.terminal import warn
 from minitrain.errors import UserError
-from minitrain.extras import optional
 from minitrain.hub.architectures import ModelConfig, architecture_of, head_name
 from minitrain.hub.configs import read_json
 from minitrain.hub.loading import empty_model
 from minitrain.hub.tokenizer import END_OF_TEXT, BytePairs, Tokenizer
 from minitrain.hub.weights import THEIR_HEAD, TensorFiles, Weights
-from minitrain.terminal import warn
 
 SHORT_NAMES = {"gpt2": "openai-community/gpt2", "distilgpt2": "distilbert/distilgpt2"}
 INDEX = "model.safetensors.index.json"

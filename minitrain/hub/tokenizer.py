@@ -11,9 +11,9 @@ import torch
 from numpy.typing import NDArray
 
 from minitrain.chat import Span
+from minitrain.common.extras import optional
 from minitrain.data import decode
 from minitrain.errors import UserError
-from minitrain.extras import optional
 
 END_OF_TEXT = "<|endoftext|>"
 SPACE = "\u2581"  # as SentencePiece spells it

@@ -18,8 +18,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from minitrain.common.pieces import memory_of, pieces
 from minitrain.hub.architectures import Architecture
-from minitrain.pieces import memory_of, pieces
 
 THEIR_HEAD = "lm_head.weight"  # in every language model of transformers
 CHECKSUM = "minitrain_sha256"  # a key of the metadata

@@ -18,8 +18,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from minitrain.chat import Example, PaddedBatch, examples_of_step, padded_batch
+from minitrain.common.files import ScratchFile
 from minitrain.data import Batch, split_tokens, training_batch, validation_batch
-from minitrain.files import ScratchFile
 from minitrain.hub.chat_format import ChatFormat
 from minitrain.hub.tokenizer import Tokenizer, decode_as_they_come
 from minitrain.inputs.records import Completion, Record

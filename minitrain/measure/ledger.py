@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import UntypedStorage
 
-from minitrain.nested import tensors_in
-from minitrain.torch_internals import is_traceable_wrapper_subclass, live_storages
+from minitrain.common.nested import tensors_in
+from minitrain.common.torch_internals import is_traceable_wrapper_subclass, live_storages
 
 
 @dataclass(eq=False)

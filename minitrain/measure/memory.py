@@ -11,15 +11,15 @@ from torch import Tensor, UntypedStorage, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
-from minitrain.measure.ledger import Allocation, Ledger, ResizeAwareLedger, storages_in
-from minitrain.nested import tensors_in
-from minitrain.rank_state import on_this_rank
-from minitrain.torch_internals import (
+from minitrain.common.nested import tensors_in
+from minitrain.common.rank_state import on_this_rank
+from minitrain.common.torch_internals import (
     TorchDispatchMode,
     after_backward,
     current_graph_task_id,
     in_backward,
 )
+from minitrain.measure.ledger import Allocation, Ledger, ResizeAwareLedger, storages_in
 
 # If two names fit, the earlier wins: autograd saves weights too, but they are not activations.
 KINDS = ("parameters", "optimizer state", "gradients", "activations", "temporaries")

@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from minitrain.nested import tensors_in
+from minitrain.common.nested import tensors_in
+from minitrain.common.rank_state import is_simulated, on_this_rank
+from minitrain.common.torch_internals import in_backward
 from minitrain.parallel.collectives import rank_and_count
 from minitrain.parallel.transfer import Transfer, Wait, observing
-from minitrain.rank_state import is_simulated, on_this_rank
-from minitrain.torch_internals import in_backward
 
 LANES = ("compute", "waiting", "communication")
 

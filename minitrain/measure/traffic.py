@@ -8,8 +8,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from minitrain.nested import tensors_in
-from minitrain.torch_internals import TorchDispatchMode, dispatch_modes
+from minitrain.common.nested import tensors_in
+from minitrain.common.torch_internals import TorchDispatchMode, dispatch_modes
 
 # For each operation: the argument that holds its data, and how many times that size a rank sends on
 # average, at world size n. A send is exact. For a collective, it follows from gloo's algorithm.

@@ -16,7 +16,7 @@ from typing import IO, Any
 import torch
 from torch import Tensor
 
-from minitrain.pieces import PIECE, memory_of, pieces
+from minitrain.common.pieces import PIECE, memory_of, pieces
 
 
 class File:

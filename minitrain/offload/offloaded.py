@@ -26,6 +26,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from minitrain.common.pieces import pieces
+from minitrain.common.torch_internals import in_backward
 from minitrain.offload.disk import File, OnDisk, ReadAhead
 from minitrain.offload.step_in_backward import step_only
 from minitrain.parallel.collectives import add_up, start_all_gather
@@ -35,8 +37,6 @@ from minitrain.parallel.shard import check_element_wise, element_wise_only, is_o
 from minitrain.parallel.sharded import Sharded
 from minitrain.parallel.transfer import Transfer
 from minitrain.parallel.unit import Gradients, Unit
-from minitrain.pieces import pieces
-from minitrain.torch_internals import in_backward
 
 Files = dict[str, File]  # one for each kind of tensor. It opens a new one when it is asked for it.
 AnyOptimizer = TypeVar("AnyOptimizer", bound=Optimizer)

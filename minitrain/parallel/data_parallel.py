@@ -19,8 +19,9 @@ from torch.autograd.graph import get_gradient_edge
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
-from minitrain.marks import link_of, master_of
-from minitrain.nested import tensors_in
+from minitrain.common.master_links import link_of, master_of
+from minitrain.common.nested import tensors_in
+from minitrain.common.torch_internals import after_backward, clean_up_after_backward, in_backward
 from minitrain.parallel.collectives import (
     ReduceScatter,
     add_up,
@@ -31,7 +32,6 @@ from minitrain.parallel.collectives import (
 )
 from minitrain.parallel.layout import Layout
 from minitrain.parallel.structure import Structure, check_wrapping
-from minitrain.torch_internals import after_backward, clean_up_after_backward, in_backward
 
 BUCKET_BYTES = 4_000_000
 

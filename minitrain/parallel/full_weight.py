@@ -22,9 +22,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from minitrain.nested import tensors_in
-from minitrain.parallel.unit import Unit
-from minitrain.torch_internals import (
+from minitrain.common.nested import tensors_in
+from minitrain.common.torch_internals import (
     CompilableSubclass,
     DisableTorchFunctionSubclass,
     base_of,
@@ -35,6 +34,7 @@ from minitrain.torch_internals import (
     in_backward,
     version_of,
 )
+from minitrain.parallel.unit import Unit
 
 _TENSOR: Any = Tensor
 _GET_DATA, _SET_DATA = _TENSOR.data.__get__, _TENSOR.data.__set__

@@ -13,7 +13,7 @@ from typing import Any
 
 from torch import Tensor
 
-from minitrain.torch_internals import (
+from minitrain.common.torch_internals import (
     gradient_hooks,
     post_accumulate_hooks,
     will_engine_execute_node,

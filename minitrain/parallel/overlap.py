@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from minitrain.common.torch_internals import after_backward, disable_compiler, in_backward
 from minitrain.parallel.collectives import ReduceScatter
 from minitrain.parallel.forecast import Forecast
 from minitrain.parallel.pool import CAN_LEND, MeteredPool
 from minitrain.parallel.transfer import Transfer
 from minitrain.parallel.unit import ROOT, Gradients, Unit
-from minitrain.torch_internals import after_backward, disable_compiler, in_backward
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ view of it can never show another unit's weights.
 import torch
 from torch import Tensor, UntypedStorage
 
-from minitrain.torch_internals import dispatch_modes
+from minitrain.common.torch_internals import dispatch_modes
 
 CAN_LEND = hasattr(UntypedStorage, "_swap_data_ptr_")  # older versions of torch cannot
 

@@ -17,7 +17,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from minitrain.nested import map_tensors, tensors_in
+from minitrain.common.nested import map_tensors, tensors_in
+from minitrain.common.torch_internals import (
+    after_backward,
+    clean_up_after_backward,
+    disable_compiler,
+    in_backward,
+    tree_leaves,
+)
 from minitrain.parallel.full_weight import BufferGuard
 from minitrain.parallel.gradient_hooks import (
     delay_post_accumulate_hooks,
@@ -27,13 +34,6 @@ from minitrain.parallel.gradient_hooks import (
 )
 from minitrain.parallel.structure import Structure
 from minitrain.parallel.unit import Unit
-from minitrain.torch_internals import (
-    after_backward,
-    clean_up_after_backward,
-    disable_compiler,
-    in_backward,
-    tree_leaves,
-)
 
 
 class Call(NamedTuple):

@@ -24,9 +24,9 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
+from minitrain.common.pieces import condensed
+from minitrain.common.torch_internals import DisableTorchFunctionSubclass, slots_of
 from minitrain.parallel.collectives import from_every_rank, peers
-from minitrain.pieces import condensed
-from minitrain.torch_internals import DisableTorchFunctionSubclass, slots_of
 
 # The attributes of a plain tensor, which `Shard` wraps.
 _DATA: Any = Tensor.data
@@ -290,7 +290,7 @@ class StepHooks:
     All shards hold one such object, and the hooks are removed when the last of them is gone.
     """
 
-    _latest: ClassVar[Callable[[], "StepHooks | None"]] = lambda: None
+    latest: ClassVar[Callable[[], "StepHooks | None"]] = lambda: None
 
     def __init__(self) -> None:
         weakref.finalize(self, register_optimizer_step_pre_hook(_before_step).remove)
@@ -298,8 +298,8 @@ class StepHooks:
 
     @staticmethod
     def shared() -> "StepHooks":
-        hooks = StepHooks._latest() or StepHooks()
-        StepHooks._latest = weakref.ref(hooks)
+        hooks = StepHooks.latest() or StepHooks()
+        StepHooks.latest = weakref.ref(hooks)
         return hooks
 
     def __reduce__(self) -> Any:

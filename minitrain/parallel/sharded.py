@@ -15,8 +15,9 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from minitrain.marks import master_of
-from minitrain.nested import map_tensors, tensors_in
+from minitrain.common.master_links import master_of
+from minitrain.common.nested import map_tensors, tensors_in
+from minitrain.common.torch_internals import _BatchNorm, slots_of, tree_leaves
 from minitrain.parallel.collectives import broadcast_
 from minitrain.parallel.full_state import (
     Homes,
@@ -32,7 +33,6 @@ from minitrain.parallel.schedule import Schedule
 from minitrain.parallel.shard import is_shard, refuse_shards
 from minitrain.parallel.structure import check_wrapping
 from minitrain.parallel.unit import ROOT, Places, Policy, Unit
-from minitrain.torch_internals import _BatchNorm, slots_of, tree_leaves
 
 
 class Sharded(nn.Module):

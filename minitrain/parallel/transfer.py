@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from minitrain.rank_state import own
+from minitrain.common.rank_state import own
 
 Wait = Callable[[], None]  # returns when one transfer has ended
 Observer = Callable[["Transfer", Wait], Wait]

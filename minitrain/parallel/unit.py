@@ -19,6 +19,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
+from minitrain.common.torch_internals import current_graph_task_id, in_backward
 from minitrain.parallel.collectives import (
     ReduceScatter,
     add_up,
@@ -30,7 +31,6 @@ from minitrain.parallel.gradient_hooks import have_post_accumulate_hooks
 from minitrain.parallel.layout import Layout
 from minitrain.parallel.shard import Shard, make_shard, new_counter
 from minitrain.parallel.transfer import Transfer
-from minitrain.torch_internals import current_graph_task_id, in_backward
 
 Places = list[tuple[nn.Module, str]]  # the attributes that hold a parameter: several, if it is tied
 Gradients = Sequence[Tensor | None]  # one for each parameter of a unit, with its whole shape

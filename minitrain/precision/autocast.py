@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from minitrain.nested import map_tensors, tensors_in
+from minitrain.common.nested import map_tensors, tensors_in
 from minitrain.precision.tensor_cores import HALF_DTYPES
 
 

@@ -17,11 +17,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from minitrain.marks import master_of
+from minitrain.common.master_links import master_of
+from minitrain.common.pieces import multiply_, piece_by_piece
+from minitrain.common.rank_state import rank_state
+from minitrain.common.torch_internals import after_backward, version_of
 from minitrain.parallel.shard import sum_over_gradients
-from minitrain.pieces import multiply_, piece_by_piece
-from minitrain.rank_state import rank_state
-from minitrain.torch_internals import after_backward, version_of
 
 
 class LossScaler:

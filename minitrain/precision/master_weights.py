@@ -18,15 +18,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from minitrain.marks import link_of, register_link
-from minitrain.parallel.shard import is_shard
-from minitrain.torch_internals import (
+from minitrain.common.master_links import link_of, register_link
+from minitrain.common.torch_internals import (
     _BatchNorm,
     compiler_is_at_work,
     gradient_hooks,
     post_accumulate_hooks,
     version_of,
 )
+from minitrain.parallel.shard import is_shard
 
 
 class MasterWeights:

@@ -8,8 +8,8 @@ from functools import cache
 
 import torch
 
+from minitrain.common.torch_internals import onednn_supports
 from minitrain.precision.tensor_cores import MATMULS, emulate_tensor_cores
-from minitrain.torch_internals import onednn_supports
 
 
 @cache

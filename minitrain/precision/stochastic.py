@@ -18,10 +18,10 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from minitrain.common.pieces import pieces
+from minitrain.common.rounding import same_rounding_everywhere
 from minitrain.optim import AdamW
 from minitrain.parallel.shard import start_of
-from minitrain.pieces import pieces
-from minitrain.rounding import same_rounding_everywhere
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 State = dict[str, Any]  # what an optimizer keeps for one parameter

@@ -11,7 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from minitrain.torch_internals import CPU_ATTENTION, CPU_ATTENTION_BACKWARD, TorchDispatchMode
+from minitrain.common.torch_internals import (
+    CPU_ATTENTION,
+    CPU_ATTENTION_BACKWARD,
+    TorchDispatchMode,
+)
 
 aten = torch.ops.aten
 

@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from minitrain.common.pieces import pieces
 from minitrain.lora import (
     Chosen,
     QuantizedLinear,
@@ -21,7 +22,6 @@ from minitrain.lora import (
     matrix_of,
     replace_linear_layers,
 )
-from minitrain.pieces import pieces
 from minitrain.quantized.blocks import Codebook, TabledCodebook
 
 BLOCK = 64

@@ -10,11 +10,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from minitrain.common.torch_internals import unseen
 from minitrain.ranks.memory_checks import InFlight, MemoryChecker, Mistake, refuse_freed
 from minitrain.ranks.scheduler import Cancelled, Rank, Scheduler
 from minitrain.ranks.stacks import Line
 from minitrain.ranks.trace import Cell, Row, Trace, described
-from minitrain.torch_internals import unseen
 
 # From the inputs of every rank of a group, to what goes into the outputs of each.
 Combine = Callable[[list[list[Tensor]]], list[list[Tensor]]]

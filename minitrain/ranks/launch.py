@@ -22,8 +22,8 @@ from typing import Any, BinaryIO, Self, TypeVar
 import cloudpickle
 import psutil
 
+from minitrain.common.files import ScratchFile
 from minitrain.errors import RankError
-from minitrain.files import ScratchFile
 from minitrain.ranks.forks import Process, start_python
 from minitrain.ranks.stacks import by_rank, format_stack, lines_in
 from minitrain.ranks.worker import Failure, Job, ReplyFiles

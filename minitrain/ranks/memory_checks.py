@@ -15,11 +15,8 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.overrides import TorchFunctionMode
 
-from minitrain.nested import tensors_in
-from minitrain.ranks.scheduler import Scheduler
-from minitrain.ranks.stacks import Line, current_line
-from minitrain.ranks.trace import TINY, values_of
-from minitrain.torch_internals import (
+from minitrain.common.nested import tensors_in
+from minitrain.common.torch_internals import (
     PlainDispatchMode,
     current_autograd_node,
     has_storage,
@@ -28,6 +25,9 @@ from minitrain.torch_internals import (
     without_mode_check,
     written_arguments,
 )
+from minitrain.ranks.scheduler import Scheduler
+from minitrain.ranks.stacks import Line, current_line
+from minitrain.ranks.trace import TINY, values_of
 
 aten = torch.ops.aten
 UNFILLED = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided}

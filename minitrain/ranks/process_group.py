@@ -11,12 +11,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from minitrain.common.torch_internals import unseen
 from minitrain.measure.traffic import count_simulated
 from minitrain.ranks.exchange import Call, Combine, Exchange, Handle
 from minitrain.ranks.memory_checks import Mistake
 from minitrain.ranks.stacks import current_line
 from minitrain.ranks.trace import size_of
-from minitrain.torch_internals import unseen
 
 REDUCTIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     **dict.fromkeys(["SUM", "AVG"], torch.add),

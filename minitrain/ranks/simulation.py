@@ -11,15 +11,15 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from minitrain.common.nested import tensors_in
+from minitrain.common.torch_internals import PlainDispatchMode
 from minitrain.errors import RankError
-from minitrain.nested import tensors_in
 from minitrain.ranks.exchange import Call, Exchange
 from minitrain.ranks.memory_checks import MemoryChecker, Mistake, is_freed
 from minitrain.ranks.process_group import SimulatedGroup
 from minitrain.ranks.scheduler import Cancelled, Rank, Scheduler
 from minitrain.ranks.stacks import by_rank, for_debugging, format_stack, lines_of
 from minitrain.ranks.trace import Trace, size_of
-from minitrain.torch_internals import PlainDispatchMode
 
 T = TypeVar("T")
 

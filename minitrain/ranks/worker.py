@@ -20,8 +20,8 @@ from typing import Any, BinaryIO, NamedTuple, NoReturn
 import cloudpickle
 import torch.distributed as dist
 
+from minitrain.common.files import ScratchFile
 from minitrain.errors import is_out_of_memory
-from minitrain.files import ScratchFile
 from minitrain.parallel.collectives import join_group
 from minitrain.ranks.stacks import Line, lines_of
 

@@ -12,9 +12,9 @@ each message has a fixed cost, and a full bucket is all-reduced while backward g
 Left out, and where the engine in minitrain/parallel/ has it:
 - parameters that get no gradient, which this page refuses: data_parallel.py
 - parameters that are frozen or unfrozen after wrapping: data_parallel.py
-- parameters of several types, and gradients that are not held twice while they travel: bucket.py
+- parameters of several types, and gradients that are not held twice on their way: data_parallel.py
 - a sum in rank order, whose bits on any number of ranks are those of one process: collectives.py
-- an error that says what each rank was doing, when they fall out of step: lockstep.py
+- an error that says what each rank was doing, when they fall out of step: transfer.py
 """
 
 from collections.abc import Iterable, Iterator

@@ -20,7 +20,7 @@ Left out, and where the engine in minitrain/precision/ has it:
 - saving the scale, other factors than 2, and calls in the wrong order: loss_scaler.py
 - saving and loading the masters, and batch norms, which need fp32: master_weights.py
 - weights that are loaded or unfrozen after the masters were made: master_weights.py
-- writing to the model's weights, which `copy_to_model` undoes here: master_guard.py
+- writing to the model's weights, which `copy_to_model` undoes here: master_weights.py
 - half-precision arithmetic that is fast and accurate on a CPU: tensor_cores.py
 """
 

@@ -9,11 +9,11 @@ a number. The first unpack runs the function again, and the n-th tensor that is 
 run stands in for the n-th of the first. The gradients do not change by a bit.
 
 Left out, and where the engine in minitrain/activations/ has it:
-- replaying autocast, and the random state of other devices than the CPU and CUDA: conditions.py
-- buffers that a second run would update twice, as a batch norm's: module_state.py
-- changes to a tensor that is read, but is not saved and not an argument, unnoticed here: guard.py
-- a generator of your own, and variables that change before the second run: snapshot.py
-- dropping the arguments of a `recompute` that is inside another: arguments.py
+- replaying autocast, and the random state of other devices than the CPU and CUDA: replay.py
+- buffers that a second run would update twice, as a batch norm's: replay.py
+- a second run that saves other values in the same shapes, unnoticed here, as after a change to a
+  variable, a bias or a generator of your own: fingerprint.py
+- dropping the arguments of a `recompute` that is inside another: recompute.py
 - saving time, by stopping the second run early or keeping costly results: recompute.py, keep.py
 """
 

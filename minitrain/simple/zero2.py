@@ -18,7 +18,7 @@ Left out, and where the engine in minitrain/parallel/ has it:
 - an error for stock clipping, which never sees the whole gradient: shard.py
 - a weight that gets no gradient: here it gets zeros, which weight decay acts on: unit.py
 - weights of several types, and fp32 sums of the half gradients that stage 1 keeps: unit.py
-- an error when ranks finish different units, or in different orders: lockstep.py
+- an error when ranks finish different units, or in different orders: transfer.py
 - fp32 shards that are views of the weights, and not a second copy: unit.py, layout.py
 - a reduce-scatter with half of gloo's traffic, sent during backward: collectives.py, overlap.py
 """

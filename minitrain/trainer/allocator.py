@@ -12,7 +12,7 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from minitrain.pieces import PIECE
+from minitrain.common.pieces import PIECE
 from minitrain.trainer.config import TrainConfig
 from minitrain.trainer.max_memory import expected_peak, limit_of
 

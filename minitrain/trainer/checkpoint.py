@@ -13,8 +13,8 @@ from typing import Any
 
 from torch import Tensor
 
+from minitrain.common.files import atomically, remove, rename
 from minitrain.errors import UserError
-from minitrain.files import atomically, remove, rename
 from minitrain.hub.weights import TensorFiles, Weights, write_tensors
 
 FORMAT = 2

@@ -10,13 +10,13 @@ from typing import Any
 
 import torch
 
+from minitrain.common.flags import NOT_NEGATIVE, SEEDS, Range, check_ranges, flag, positive, up_to
 from minitrain.cost.activations import Activations, plan_activations
 from minitrain.cost.architectures import sizes_of
 from minitrain.cost.hardware import SSD, hardware_like
 from minitrain.cost.job import DTYPES, Job
 from minitrain.cost.search import divisors
 from minitrain.errors import UserError
-from minitrain.flags import NOT_NEGATIVE, SEEDS, Range, check_ranges, flag, positive, up_to
 from minitrain.hub.architectures import ARCHITECTURES, DEFAULT, ModelConfig
 from minitrain.trainer.machine import cores, find_device, local_ranks, torchrun_ranks
 

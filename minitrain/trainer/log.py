@@ -8,12 +8,12 @@ from typing import Any, Self
 import torch
 from tqdm import tqdm
 
+from minitrain.common.extras import optional
+from minitrain.common.terminal import say
 from minitrain.cost.architectures import Sizes, sizes_of
 from minitrain.cost.hardware import HARDWARE
 from minitrain.cost.speed import flops_per_token
 from minitrain.data import IGNORE, Batch
-from minitrain.extras import optional
-from minitrain.terminal import say
 from minitrain.trainer.config import TrainConfig
 from minitrain.trainer.machine import peak_memory
 from minitrain.trainer.run_folder import RunFolder

@@ -17,13 +17,13 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from minitrain.common.files import ScratchFile
+from minitrain.common.terminal import CLOSED_PIPE, say
 from minitrain.errors import RankError, UserError
-from minitrain.files import ScratchFile
 from minitrain.inputs.dataset import Corpus
 from minitrain.parallel.collectives import from_every_rank, join_group, rank_and_count
 from minitrain.parallel.full_state import Init
 from minitrain.ranks.launch import launch
-from minitrain.terminal import CLOSED_PIPE, say
 from minitrain.trainer.allocator import tune_allocator
 from minitrain.trainer.checkpoint import Checkpoint
 from minitrain.trainer.config import TrainConfig

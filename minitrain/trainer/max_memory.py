@@ -11,12 +11,12 @@ from itertools import product
 
 import psutil
 
+from minitrain.common.flags import spelled
 from minitrain.cost.memory import loading_bytes, most_memory, sampling_bytes, saving_bytes
 from minitrain.cost.search import divisors
 from minitrain.cost.speed import step_seconds
 from minitrain.cost.units import format_size, parse_size
 from minitrain.errors import UserError
-from minitrain.flags import spelled
 from minitrain.trainer.config import AUTO, TrainConfig, resolve
 from minitrain.trainer.fit import offload_bytes
 from minitrain.trainer.machine import local_ranks, torchrun_ranks

@@ -18,16 +18,16 @@ from typing import Any
 import filelock
 from torch import Tensor
 
+from minitrain.common.files import atomically, flush, is_vacant, remove, rename, write_text
+from minitrain.common.terminal import warn
 from minitrain.cost.architectures import sizes_of
 from minitrain.errors import UserError
-from minitrain.files import atomically, flush, is_vacant, remove, rename, write_text
 from minitrain.hub.architectures import ARCHITECTURES, DEFAULT, Architecture, ModelConfig
 from minitrain.hub.configs import filled_in, read_json, size_in, wrong_field
 from minitrain.hub.loading import trained_parameters
 from minitrain.hub.repository import Conventions
 from minitrain.hub.tokenizer import BytePairs, Bytes, Tokenizer
 from minitrain.hub.weights import TensorFiles, Weights, write_model
-from minitrain.terminal import warn
 from minitrain.trainer.checkpoint import Checkpoint, checkpoints_in, save_checkpoint, step_of
 from minitrain.trainer.config import SHAPE, TrainConfig
 

@@ -11,8 +11,8 @@ from datetime import date
 from pathlib import Path
 from typing import Any
 
+from minitrain.common.flags import flag_name, spelled
 from minitrain.errors import UserError
-from minitrain.flags import flag_name, spelled
 from minitrain.hub.architectures import DEFAULT, ModelConfig, name_of
 from minitrain.hub.chat_format import ChatFormat
 from minitrain.hub.repository import Conventions

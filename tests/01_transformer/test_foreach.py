@@ -10,7 +10,7 @@ from support import Spy, assert_same_bits
 from torch import nn
 
 import minitrain as mt
-from minitrain import pieces
+from minitrain.common import pieces
 
 on_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 

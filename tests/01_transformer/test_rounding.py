@@ -9,7 +9,7 @@ from support import assert_same_bits
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import minitrain as mt
-from minitrain import rounding
+from minitrain.common import rounding
 
 aten = torch.ops.aten
 

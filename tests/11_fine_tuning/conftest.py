@@ -1,6 +1,6 @@
 import pytest
 import torch
-from product.conftest import TEXT, chat_model, minitrain, tiny, workspace  # noqa: F401
+from commands.conftest import TEXT, chat_model, minitrain, tiny, workspace  # noqa: F401
 
 
 @pytest.fixture(scope="session")

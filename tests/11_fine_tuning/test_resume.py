@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import safetensors.torch
 from cells import definitions
-from product.saved_runs import PROMISE, cut_short, files_of, result, saved
+from commands.saved_runs import PROMISE, cut_short, files_of, result, saved
 from support import assert_same_bits
 
 from minitrain.trainer import checkpoint as checkpoints

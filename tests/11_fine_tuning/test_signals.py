@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from product.saved_runs import PROMISE, result, saved
+from commands.saved_runs import PROMISE, result, saved
 from pythons import RUN, python_running
 from support import assert_same_bits
 

@@ -8,19 +8,19 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from commands.chats import turns
 from hypothesis import given
 from hypothesis import strategies as st
-from product.chats import turns
 from safetensors.torch import load_file, save_file, save_model
 from support import assert_same_bits
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from minitrain.cli import sample
+from minitrain.common.terminal import printable
 from minitrain.errors import UserError
 from minitrain.hub.repository import Repository
 from minitrain.hub.tokenizer import Bytes, decode_as_they_come
 from minitrain.hub.weights import TensorFiles
-from minitrain.terminal import printable
 from minitrain.trainer.pretrained import Pretrained
 
 TRAIN = "train --data text.txt --steps 1 --batch-size 2 --threads 1 --device cpu --lr 1e-30"

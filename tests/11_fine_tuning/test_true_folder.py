@@ -11,7 +11,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch.distributed as dist
-from product.saved_runs import files_of, result, saved
+from commands.saved_runs import files_of, result, saved
 from support import assert_same_bits
 
 from minitrain.errors import UserError

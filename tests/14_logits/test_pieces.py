@@ -10,7 +10,7 @@ from support import assert_same_bits
 from torch import nn
 
 import minitrain as mt
-from minitrain.pieces import PIECE, piece_by_piece, pieces
+from minitrain.common.pieces import PIECE, piece_by_piece, pieces
 
 LARGE = 8 * PIECE + 3
 

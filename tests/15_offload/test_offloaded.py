@@ -25,8 +25,8 @@ from support import (
 from torch import nn
 
 import minitrain as mt
+from minitrain.common.pieces import PIECE
 from minitrain.offload.disk import File
-from minitrain.pieces import PIECE
 from minitrain.trainer.learner import Learner
 
 OPTIMIZERS = [

@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from support import Awkward, assert_same_bits, dtypes, gradients, ones_layer, quirks
 
 import minitrain as mt
+from minitrain.common.pieces import PIECE
 from minitrain.offload.disk import OnDisk
-from minitrain.pieces import PIECE
 
 
 @pytest.fixture(scope="module")

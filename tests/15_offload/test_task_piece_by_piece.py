@@ -9,9 +9,9 @@ from support import Awkward, assert_same_bits, ones_layer, quirks
 from torch import nn
 
 import minitrain as mt
+from minitrain.common.pieces import PIECE
 from minitrain.offload.disk import OnDisk
 from minitrain.optim import decay_groups
-from minitrain.pieces import PIECE
 
 
 class DecayingSGD(torch.optim.Optimizer):

@@ -7,7 +7,7 @@ from support import assert_same_bits
 from torch import nn
 
 import minitrain as mt
-from minitrain.pieces import PIECE
+from minitrain.common.pieces import PIECE
 from minitrain.precision.stochastic import MOMENTS, moving_averages, stepped
 from minitrain.quantized.adamw8bit import BLOCK, codebook_for, floor_of
 from minitrain.quantized.blocks import dequantize, quantize

@@ -7,7 +7,7 @@ from support import assert_same_bits, assert_same_in_float64
 from torch import nn
 
 import minitrain as mt
-from minitrain.pieces import PIECE
+from minitrain.common.pieces import PIECE
 from minitrain.precision.stochastic import (
     MOMENTS,
     moving_averages,

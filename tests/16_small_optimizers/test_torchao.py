@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from support import assert_same_bits, seeds
 
 import minitrain as mt
-from minitrain.pieces import PIECE
+from minitrain.common.pieces import PIECE
 from minitrain.precision import stochastic
 from minitrain.precision.stochastic import MOMENTS, round_stochastically
 from minitrain.quantized import adamw8bit

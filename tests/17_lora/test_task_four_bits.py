@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from support import assert_close, assert_same_bits, dtypes, seeds
 
 import minitrain as mt
-from minitrain.pieces import PIECE
+from minitrain.common.pieces import PIECE
 from minitrain.quantized.nf4 import decode, encode, nf4_values
 
 

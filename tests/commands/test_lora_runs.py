@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from product.chats import counting, save_lines, stock_loss
-from product.saved_runs import cut_short, files_of, result, saved
+from commands.chats import counting, save_lines, stock_loss
+from commands.saved_runs import cut_short, files_of, result, saved
 from safetensors.torch import load_file, save_file
 from support import assert_same_bits
 from transformers import AutoModelForCausalLM

@@ -3,10 +3,10 @@
 from dataclasses import replace
 from itertools import product
 
+import gpus
 import pytest
 import torch
 from llamas import run_of
-from product import gpus
 from support import assert_same_bits, profiler_peak, random_batch
 
 import minitrain as mt

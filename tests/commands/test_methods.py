@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
-from product.saved_runs import cut_short, result
+from commands.saved_runs import cut_short, result
 from support import ROOT, assert_same_bits
 
 from minitrain.cli import main

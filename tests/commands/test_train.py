@@ -15,8 +15,8 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 from support import ROOT
 
+from minitrain.common.flags import flag_name
 from minitrain.corpus import standard_library
-from minitrain.flags import flag_name
 from minitrain.ranks.forks import ADDRESS
 from minitrain.trainer.config import TrainConfig
 from minitrain.trainer.pretrained import Pretrained

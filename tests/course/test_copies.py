@@ -39,7 +39,7 @@ def disguised(source):
             node.name, node.returns = f"{node.name}_2", None
             node.body.insert(0, ast.Expr(ast.Constant("My own words.")))
     tree.body.reverse()
-    return ast.unparse(tree).encode() + b"\n" + (ROOT / "minitrain/files.py").read_bytes()
+    return ast.unparse(tree).encode() + b"\n" + (ROOT / "minitrain/common/files.py").read_bytes()
 
 
 @pytest.mark.parametrize("file", sorted(set(PAGES.values())))

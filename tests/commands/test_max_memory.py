@@ -6,7 +6,7 @@ from pathlib import Path
 from random import Random
 
 import pytest
-from product.saved_runs import result
+from commands.saved_runs import result
 from support import assert_same_bits, profiler_peak, random_batch
 
 from minitrain.cost.memory import least_memory, loading_bytes, most_memory

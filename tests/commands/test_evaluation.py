@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from product.chats import counting, save_lines, stock_loss
-from product.saved_runs import result
+from commands.chats import counting, save_lines, stock_loss
+from commands.saved_runs import result
 from support import assert_same_bits
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 

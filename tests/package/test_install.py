@@ -13,12 +13,12 @@ from importlib.metadata import distribution
 from pathlib import Path
 
 import pytest
+from commands.chats import counting, save_lines
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
-from product.chats import counting, save_lines
 from support import ROOT
 
-from minitrain import extras
+from minitrain.common import extras
 from minitrain.ranks.forks import ADDRESS
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from product.chats import CHATML, END, counting, save_lines, stock_loss, turns
-from product.saved_runs import cut_short, files_of, result
+from commands.chats import CHATML, END, counting, save_lines, stock_loss, turns
+from commands.saved_runs import cut_short, files_of, result
 from support import assert_same_bits
 from transformers import AutoModelForCausalLM, AutoTokenizer
 

@@ -16,8 +16,8 @@ LESSONS = {  # private names of torch that are the very thing that a file teache
     "optim.py": {
         f"_foreach_{name}" for name in ("add_", "addcdiv_", "addcmul_", "div_", "lerp_", "sqrt")
     },
-    "pieces.py": {"_foreach_mul_", "_foreach_norm"},
-    "rounding.py": {"_foreach_addcmul_", "_foreach_lerp_"},
+    "common/pieces.py": {"_foreach_mul_", "_foreach_norm"},
+    "common/rounding.py": {"_foreach_addcmul_", "_foreach_lerp_"},
     # A page can import nothing of ours.
     "simple/data_parallel.py": {"_execution_engine", "_pytree"},
     "simple/recompute.py": {"_pytree", "_version"},
@@ -74,7 +74,7 @@ def test_torchs_private_names_are_in_one_module_or_are_the_lesson():
         path.relative_to(package).as_posix(): private_names(path.read_text(encoding="utf-8"))
         for path in package.rglob("*.py")
     }
-    assert used.pop("torch_internals.py") >= {"_pytree", "_version", "_C"}
+    assert used.pop("common/torch_internals.py") >= {"_pytree", "_version", "_C"}
     assert {file: names for file, names in used.items() if names} == LESSONS
 
 

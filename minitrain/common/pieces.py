@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from minitrain.torch_internals import DisableTorchFunctionSubclass
+from minitrain.common.torch_internals import DisableTorchFunctionSubclass
 
 PIECE = 2**18  # elements: a megabyte in fp32, so a few pieces fit in a CPU's cache together
 GPU_BATCH = 2**24  # elements: a batch's temporaries exist all at once, and take 64 MB in fp32

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
-from product.saved_runs import cut_short, files_of, result, saved
+from commands.saved_runs import cut_short, files_of, result, saved
 from pythons import python_running
 from safetensors.torch import load_file
 from support import assert_same_bits, random_batch

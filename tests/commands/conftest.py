@@ -66,6 +66,6 @@ def minitrain(capfd, monkeypatch):
 @pytest.fixture(scope="session")
 def chat_model(tmp_path_factory):
     """A folder that transformers has saved, with a tiny Llama and a chat template."""
-    from product.chats import save_chat_model
+    from commands.chats import save_chat_model
 
     return save_chat_model(tmp_path_factory.mktemp("chat"))

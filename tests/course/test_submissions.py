@@ -106,7 +106,7 @@ def test_many_files_that_are_each_small_enough_are_refused_at_a_total(monkeypatc
 
 
 PAGE, ENGINE = (f"minitrain/{folder}/recompute.py" for folder in ("simple", "activations"))
-OWN, IMPORTING = b"import torch\n", b"from minitrain.nested import map_tensors\n"
+OWN, IMPORTING = b"import torch\n", b"from minitrain.common.nested import map_tensors\n"
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ from minitrain.course.releases import History, blob_id, graded_files
 from minitrain.course.tree import reference_tree, write_tree
 from minitrain.course.workspace import Workspace
 
-FIXTURES = Path(__file__).with_name("workspaces")
+FIXTURES = ROOT / "tests/stored/workspaces"
 TESTS = "tests/03_half_precision/test_task_from_bits.py"
 SCALER = "minitrain/precision/loss_scaler.py"
 

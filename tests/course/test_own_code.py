@@ -15,8 +15,8 @@ import pytest
 from pythons import run_python
 from support import ROOT
 
-from minitrain import handover
 from minitrain.cli import build_parser
+from minitrain.common import handover
 from minitrain.course import workspace
 from minitrain.course.catalogue import choose, load_tasks
 from minitrain.course.handout_notebooks import READ_ONLY, WITHHELD, notebook_for, script_for
@@ -45,7 +45,7 @@ def small_workspace(folder, manifest="format_2.json"):
     (folder / "minitrain/cli.py").write_text("def main(): print('the learner\\'s command')")
     (folder / "mine").mkdir()
     (folder / "mine/script.py").write_text(WHOSE)
-    shutil.copy(ROOT / "tests/product/workspaces" / manifest, folder / "course.json")
+    shutil.copy(ROOT / "tests/stored/workspaces" / manifest, folder / "course.json")
     return folder.resolve()
 
 
@@ -113,7 +113,7 @@ def test_another_programs_course_json_makes_no_workspace(tmp_path):
 
 @pytest.mark.parametrize("manifest", ["format_1.json", "format_2.json", "today's"])
 def test_a_workspace_without_its_package_does_not_get_the_reference(tmp_path, chapter_7, manifest):
-    stored = ROOT / "tests/product/workspaces" / manifest
+    stored = ROOT / "tests/stored/workspaces" / manifest
     shutil.copy(stored if stored.is_file() else chapter_7 / "course.json", tmp_path / "course.json")
     assert "is gone: copy it" in python("-c", WHOSE, folder=tmp_path).stderr
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from product.saved_runs import PROMISE, result
+from commands.saved_runs import PROMISE, result
 from pythons import run_python
 from support import assert_same_bits
 

@@ -13,8 +13,8 @@ from pythons import run_python
 from support import ROOT
 
 import minitrain
-from minitrain import files
 from minitrain.activations import replay
+from minitrain.common import files
 from minitrain.course import processes
 from minitrain.errors import UserError
 from minitrain.parallel import collectives

@@ -9,9 +9,9 @@ import threading
 from pathlib import Path
 
 import pytest
+from commands.chats import counting, save_lines, turns
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from product.chats import counting, save_lines, turns
 
 from minitrain.errors import UserError
 from minitrain.hub.chat_format import ChatFormat

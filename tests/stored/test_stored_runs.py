@@ -6,14 +6,14 @@ from dataclasses import fields
 from pathlib import Path
 
 import pytest
-from product.saved_runs import result, saved
+from commands.saved_runs import result, saved
 from support import ROOT, assert_same_bits
 
 from minitrain.trainer.checkpoint import Checkpoint
 from minitrain.trainer.config import TrainConfig
 from minitrain.trainer.run_folder import UNSAID
 
-FORMAT_1 = ROOT / "tests/11_fine_tuning/format_1"
+FORMAT_1 = ROOT / "tests/stored/format_1"
 
 
 def test_a_setting_that_format_1_lacks_has_a_value_for_older_runs():
@@ -36,7 +36,7 @@ def test_a_run_of_format_1_resumes_and_is_then_saved_in_the_newest_formats(minit
 
 
 def test_a_run_of_format_2_still_opens_and_resumes(minitrain):
-    shutil.copytree(ROOT / "tests/13_llama/format_2", "run")
+    shutil.copytree(ROOT / "tests/stored/format_2", "run")
     stored = Checkpoint(saved("run")[-1])
     weights = result("run")[0]
     assert_same_bits({name: stored.tensors.read(f"weight/{name}") for name in weights}, weights)
@@ -51,7 +51,7 @@ def test_a_run_of_format_2_still_opens_and_resumes(minitrain):
 
 @pytest.mark.parametrize("name", ["small_optimizers", "qlora"])
 def test_runs_of_format_3_still_open_and_resume(minitrain, name):
-    shutil.copytree(ROOT / "tests/product/format_3", ".", dirs_exist_ok=True)
+    shutil.copytree(ROOT / "tests/stored/format_3", ".", dirs_exist_ok=True)
     weights, metrics = result(name)
     stored = Checkpoint(saved(name)[-1]).tensors
     assert_same_bits({n: stored.read(f"weight/{n}").float() for n in weights}, weights)
@@ -65,7 +65,7 @@ def test_runs_of_format_3_still_open_and_resume(minitrain, name):
 @pytest.mark.parametrize("name", ["old_rules", "format_4"])
 def test_a_stored_run_resumes_on_the_tokens_that_it_had(minitrain, name):
     """The first is of format 2. It skipped keys that are read now, and learned its test file."""
-    shutil.copytree(ROOT / "tests/product" / name, ".", dirs_exist_ok=True)
+    shutil.copytree(ROOT / "tests/stored" / name, ".", dirs_exist_ok=True)
     stored, weights = Checkpoint(saved("run")[-1]).tensors, result("run")[0]
     assert_same_bits({name: stored.read(f"weight/{name}") for name in weights}, weights)
     for steps in (5, 6):
@@ -78,16 +78,16 @@ def test_a_stored_run_resumes_on_the_tokens_that_it_had(minitrain, name):
 @pytest.mark.parametrize(
     ("fixture", "run"),
     [
-        ("11_fine_tuning/format_1", "."),
-        ("13_llama/format_2", "."),
-        ("product/old_rules", "run"),
-        ("product/format_3", "small_optimizers"),
-        ("product/format_3", "qlora"),
-        ("product/format_4", "run"),
+        ("format_1", "."),
+        ("format_2", "."),
+        ("old_rules", "run"),
+        ("format_3", "small_optimizers"),
+        ("format_3", "qlora"),
+        ("format_4", "run"),
     ],
 )
 def test_a_stored_run_and_its_export_write_the_same_text(minitrain, monkeypatch, fixture, run):
-    monkeypatch.chdir(shutil.copytree(ROOT / "tests" / fixture, "stored"))
+    monkeypatch.chdir(shutil.copytree(ROOT / "tests/stored" / fixture, "stored"))
     assert minitrain(f"export {run} ../exported").status == 0
     flags = "--prompt 1 --length 5 --temperature 0"
     stored, exported = (minitrain(f"sample {model} {flags}") for model in (run, "../exported"))

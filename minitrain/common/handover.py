@@ -10,7 +10,7 @@ from contextlib import suppress
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 
-OUR_ROOT = Path(__file__).resolve().parents[1]
+OUR_ROOT = Path(__file__).resolve().parents[2]
 # No other command may run a workspace's code unasked, not even a mistyped one: an instructor may
 # well stand in a student's folder.
 TRAINING_COMMANDS = ("train", "eval", "sample", "export", "compare", "plan")
@@ -84,6 +84,7 @@ def _import_package(workspace: Path) -> None:
     """The import that is under way returns whatever it finds in `sys.modules` at its end."""
     spec = spec_from_file_location("minitrain", workspace / "minitrain" / "__init__.py")
     assert spec and spec.loader
-    del sys.modules[__name__]
+    for name in (__name__, "minitrain.common"):  # or the workspace's package would find ours
+        del sys.modules[name]
     sys.modules["minitrain"] = package = module_from_spec(spec)
     spec.loader.exec_module(package)

@@ -13,8 +13,8 @@ from safetensors.torch import load_file, save_file
 
 import minitrain as mt
 from minitrain.cli import main
+from minitrain.common.terminal import printable
 from minitrain.sampling import generate
-from minitrain.terminal import printable
 from minitrain.trainer.pretrained import Pretrained
 from minitrain.trainer.run_folder import RunFolder
 

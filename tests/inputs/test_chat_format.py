@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 import torch
+from commands.chats import CHATML, END, START, turns
 from hypothesis import given
 from hypothesis import strategies as st
-from product.chats import CHATML, END, START, turns
 from tokenizers import Tokenizer, models, normalizers, processors
 from transformers import PreTrainedTokenizerFast
 

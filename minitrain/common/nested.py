@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from minitrain.torch_internals import tree_map
+from minitrain.common.torch_internals import tree_map
 
 
 def tensors_in(value: Any) -> list[Tensor]:

@@ -1,0 +1,1 @@
+"""The plumbing that several folders share. No lesson is in here."""
