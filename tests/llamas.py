@@ -6,9 +6,8 @@ import torch
 from hypothesis import strategies as st
 
 import minitrain as mt
-from minitrain.hub.architectures import architecture_of
-from minitrain.hub.llama import their_config, their_name
-from minitrain.hub.weights import prefixed
+from minitrain.hub.architectures import build, their_name
+from minitrain.hub.llama import their_config
 from minitrain.trainer.config import TrainConfig, resolve
 from minitrain.trainer.pretrained import Pretrained
 
@@ -56,7 +55,7 @@ def scrambled(model):
 
 
 def under_their_names(tensors):
-    return {prefixed("model.", their_name(name)): tensor for name, tensor in tensors.items()}
+    return {their_name(SMALL, name): tensor for name, tensor in tensors.items()}
 
 
 def stock_llama(record, dtype=torch.float32):
@@ -68,7 +67,7 @@ def stock_llama(record, dtype=torch.float32):
 
 def twin_of(model):
     weights = under_their_names(model.state_dict())
-    twin = stock_llama(their_config(model.config, None), model.token_embedding.weight.dtype)
+    twin = stock_llama(their_config(model.config), model.token_embedding.weight.dtype)
     twin.load_state_dict({"lm_head.weight": weights["model.embed_tokens.weight"]} | weights)
     return twin
 
@@ -77,7 +76,7 @@ def loaded(source, dtype=torch.float32):
     """Load a folder, or a name on the Hub, as the trainer does."""
     pretrained = Pretrained(str(source))
     weights = pretrained.weights()
-    model = architecture_of(pretrained.config).build(pretrained.config).to(dtype)
+    model = build(pretrained.config).to(dtype)
     for name, parameter in model.named_parameters():
         weights.fill(name, parameter)
     return model

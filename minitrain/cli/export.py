@@ -9,7 +9,7 @@ from minitrain.common.terminal import say
 from minitrain.errors import UserError
 from minitrain.hub.chat_format import ChatFormat
 from minitrain.hub.export import export_adapter, export_model
-from minitrain.hub.loading import empty_model, trained_parameters
+from minitrain.hub.loading import trained_parameters
 from minitrain.hub.repository import Repository, stopping_at
 from minitrain.trainer.pretrained import Pretrained, base_of
 from minitrain.trainer.run_folder import RunFolder
@@ -48,7 +48,7 @@ def export(run: Path, folder: Path, adapter: bool = False) -> None:
                 tensors, config, tokenizer, folder, conventions, base, request.base_revision
             )
         else:
-            export_model(empty_model(config), tokenizer, folder, conventions, weights)
+            export_model(config, weights.read, tokenizer, folder, conventions)
         if trained.sentencepiece_file.exists():
             shutil.copyfile(trained.sentencepiece_file, folder / trained.sentencepiece_file.name)
     if not adapter:

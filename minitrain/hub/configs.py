@@ -1,7 +1,6 @@
 """Reading a config.json, which people edit. A wrong field is a `ValueError` that names it."""
 
 import json
-import sys
 from dataclasses import fields
 from pathlib import Path
 from types import UnionType
@@ -34,13 +33,6 @@ def size_in(record: dict[str, Any], key: str, default: int | None = None) -> int
     if type(size) not in (int, float) or not 1 <= size <= LARGEST_SIZE or size % 1:
         raise wrong_field(key, size, f"a whole number from 1 to {LARGEST_SIZE:,}")
     return int(size)
-
-
-def positive_in(record: dict[str, Any], key: str, default: float | None = None) -> float:
-    number: Any = record.get(key, default)
-    if type(number) not in (int, float) or not 0 < number <= sys.float_info.max:
-        raise wrong_field(key, number, "a number above 0")
-    return float(number)
 
 
 def check_choices(record: dict[str, Any], choices: dict[str, tuple[Any, ...]]) -> None:

@@ -1,42 +1,40 @@
 """A trained model as a folder that `transformers` loads, or its adapter as one for `peft`."""
 
 import json
-from collections import ChainMap
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from minitrain.common.files import atomically
-from minitrain.hub.architectures import Model, ModelConfig, architecture_of
+from minitrain.hub import gpt2, llama
+from minitrain.hub.architectures import ModelConfig, their_name
+from minitrain.hub.loading import empty_model
 from minitrain.hub.repository import GENERATION, MODEL, TOKENIZER, Conventions
 from minitrain.hub.tokenizer import END_OF_TEXT
-from minitrain.hub.weights import Weights, prefixed, write_model, write_tensors
+from minitrain.hub.weights import write_model, write_tensors
+from minitrain.model import GPTConfig
 
 FALLBACKS = ("bos_token", "eos_token", "unk_token", "bos_token_id", "eos_token_id")
 
 
 def export_model(
-    model: Model,
+    config: ModelConfig,
+    read: Callable[[str], Tensor],
     tokenizer: str,
     folder: Path,
-    conventions: Conventions | None = None,
-    weights: Weights | None = None,
+    conventions: Conventions,
 ) -> None:
-    """Write a model, with `tokenizer` as its tokenizer.json. With `weights`, it may be empty."""
-    architecture = architecture_of(model.config)
-    texts = _other_files(model.config, tokenizer, conventions)
+    """Write a model whose weights `read` gives by name. `tokenizer` is its tokenizer.json."""
 
-    def as_theirs(name: str, tensor: Tensor) -> dict[str, Tensor]:
-        theirs = prefixed(architecture.prefix, architecture.their_name(name))
-        return {theirs: architecture.transposed(name, tensor)}
+    def as_theirs(name: str, tensor: Tensor) -> Tensor:
+        return gpt2.transposed(name, tensor) if isinstance(config, GPTConfig) else tensor
 
-    named = dict(model.named_parameters())
-    like = dict(ChainMap(*(as_theirs(name, parameter) for name, parameter in named.items())))
-    groups = (as_theirs(name, weights.read(name) if weights else named[name]) for name in named)
-    folder.mkdir(parents=True, exist_ok=True)
+    texts = _other_files(config, tokenizer, conventions)
+    empty = dict(empty_model(config).named_parameters())
+    like = {their_name(config, name): as_theirs(name, empty[name]) for name in empty}
+    groups = ({their_name(config, name): as_theirs(name, read(name))} for name in empty)
     with atomically(folder / "model.safetensors") as draft:
         write_model(draft, like, groups)
     for name, text in texts.items():  # config.json comes last, as nothing loads without it
@@ -53,46 +51,40 @@ def export_adapter(
     revision: str | None,
 ) -> None:
     """Write the `lora_A` and `lora_B` matrices in `adapter`, which adapt the model `base`."""
-    architecture = architecture_of(config)
-    tensors, layers = {}, set()
-    for name, tensor in adapter.items():
-        ours, _, kind = name.rpartition(".")
-        theirs = architecture.prefix + architecture.their_name(f"{ours}.").removesuffix(".")
-        tensors[f"base_model.model.{theirs}.{kind}.weight"] = tensor.float()
-        layers.add(theirs.rpartition(".")[2])
-    first = next(name for name in adapter if name.endswith("lora_A"))
-    stored = architecture.transposed(first.replace("lora_A", "weight"), torch.empty(1, 2))
+    # "blocks.0.mlp.up.lora_A" becomes "model.layers.0.mlp.up_proj.lora_A", for example.
+    theirs = {their_name(config, name): tensor.float() for name, tensor in adapter.items()}
+    rank = next(len(tensor) for name, tensor in theirs.items() if name.endswith("lora_A"))
     settings = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": base,
         "revision": revision,
-        "r": len(adapter[first]),
-        "lora_alpha": len(adapter[first]),
-        "target_modules": sorted(layers),
-        "fan_in_fan_out": stored.shape == (2, 1),  # peft's word for a base that stores (in, out)
+        "r": rank,
+        "lora_alpha": rank,
+        "target_modules": sorted({name.split(".")[-2] for name in theirs}),
+        "fan_in_fan_out": isinstance(config, GPTConfig),  # the base stores matrices as (in, out)
     }
     texts = _other_files(config, tokenizer, conventions)
     del texts[MODEL]  # with a config.json, the folder would pass for a whole model
     texts["adapter_config.json"] = json.dumps(settings, indent=2) + "\n"
 
-    folder.mkdir(parents=True, exist_ok=True)
     with atomically(folder / "adapter_model.safetensors") as draft:
-        write_tensors(draft, tensors)
+        write_tensors(draft, {f"base_model.model.{name}.weight": theirs[name] for name in theirs})
     for name, text in texts.items():
         (folder / name).write_bytes(text.encode())
 
 
-def _other_files(
-    config: ModelConfig, tokenizer: str, conventions: Conventions | None
-) -> dict[str, str]:
+def _other_files(config: ModelConfig, tokenizer: str, conventions: Conventions) -> dict[str, str]:
     """Return the text of each file that goes beside the weights, by its name."""
     parsed = json.loads(tokenizer)
     added = {token.pop("id"): token for token in parsed["added_tokens"]}
     special = {token["content"]: number for number, token in added.items()}
-    described = architecture_of(config).their_config(config, special.get(END_OF_TEXT))
+    if isinstance(config, GPTConfig):
+        described = gpt2.their_config(config, special.get(END_OF_TEXT))
+    else:
+        described = llama.their_config(config)
     # Only GPT-2's files mean its end of text when they leave a special token out.
-    is_gpt2 = described["model_type"] == "gpt2"
+    is_gpt2 = isinstance(config, GPTConfig)
     end = END_OF_TEXT if is_gpt2 and END_OF_TEXT in special else None
     ours: dict[str, dict[str, Any]] = {
         TOKENIZER: {
@@ -109,13 +101,10 @@ def _other_files(
         ours[TOKENIZER]["added_tokens_decoder"] = added
     texts = {"tokenizer.json": tokenizer}
     for name, defaults in ours.items():
-        said = (conventions or {}).get(name, {})
-        if not is_gpt2 and any(map(_names_a_token, said)):  # what it left out stays out
+        said = conventions.get(name, {})
+        names_tokens = any(key.endswith(("_token", "_token_id")) for key in said)
+        if names_tokens and not is_gpt2:  # what it left out stays out
             defaults = {key: value for key, value in defaults.items() if key not in FALLBACKS}
         if record := defaults | said:
             texts[name] = json.dumps(record, indent=2) + "\n"
     return texts
-
-
-def _names_a_token(key: str) -> bool:
-    return key.endswith(("_token", "_token_id"))

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from minitrain.hub.configs import size_in
+from minitrain.hub.configs import check_choices, size_in
 from minitrain.model import GPTConfig
 
 NAMES = {
@@ -60,9 +60,7 @@ def our_config(theirs: dict[str, Any]) -> GPTConfig:
         alias = ALIASES.get(key, key)
         sizes[ours] = size_in(theirs, alias if alias in theirs else key, default)
     config = GPTConfig(**sizes)
-    for key, allowed in (FIXED | {"n_inner": (4 * config.width, None)}).items():
-        if theirs.get(key, allowed[0]) not in allowed:
-            raise ValueError(f"its {key} is {theirs[key]!r}, not {allowed[0]!r}")
+    check_choices(theirs, FIXED | {"n_inner": (4 * config.width, None)})
     return config
 
 

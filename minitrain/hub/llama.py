@@ -1,16 +1,14 @@
 """The same model under two sets of names: ours, and those of Llama in `transformers`."""
 
-import json
-from dataclasses import replace
+from dataclasses import asdict
 from typing import Any
 
-from minitrain.hub.configs import check_choices, positive_in, size_in, wrong_field
+from minitrain.hub.configs import check_choices, filled_in, size_in, wrong_field
 from minitrain.llama import LlamaConfig
 
 NAMES = {
     "token_embedding.": "embed_tokens.",
     "final_norm.": "norm.",
-    "head.": "lm_head.",
     "blocks.": "layers.",
     "attention_norm.": "input_layernorm.",
     "attention.query.": "self_attn.q_proj.",
@@ -58,75 +56,55 @@ def their_name(name: str) -> str:
 
 def our_shape(theirs: dict[str, Any]) -> LlamaConfig:
     """Read only what decides the shapes of the weights, which is enough to work out a cost."""
-    check_choices(theirs, NO_BIASES)
+    check_choices(theirs, NO_BIASES | {"tie_word_embeddings": (False, True, None)})
     sizes: dict[str, Any] = {ours: size_in(theirs, *key) for ours, key in SIZES.items()}
-    heads, width = sizes["heads"], sizes["width"]
-    if width % heads:
-        raise wrong_field("hidden_size", width, f"a multiple of num_attention_heads ({heads})")
-    given = _without_nulls(theirs)
-    if heads % (kv_heads := size_in(given, "num_key_value_heads", heads)):
-        raise wrong_field("num_key_value_heads", kv_heads, f"a divisor of {heads} heads")
-    if (head_width := size_in(given, "head_dim", width // heads)) % 2:
-        raise wrong_field("head_dim", head_width, "an even number")
-    if not isinstance(tied := given.get("tie_word_embeddings", False), int):
-        raise wrong_field("tie_word_embeddings", tied, "true or false")
-    return LlamaConfig(**sizes, kv_heads=kv_heads, head_width=head_width, tied=bool(tied))
+    for ours, key in {"kv_heads": "num_key_value_heads", "head_width": "head_dim"}.items():
+        if theirs.get(key) is not None:  # or else it follows from the other sizes
+            sizes[ours] = size_in(theirs, key)
+    return LlamaConfig(**sizes, tied=bool(theirs.get("tie_word_embeddings")))
 
 
 def our_config(theirs: dict[str, Any]) -> LlamaConfig:
     """Read a config.json, or raise `ValueError` saying why our Llama cannot be that model."""
     shape, given = our_shape(theirs), _without_nulls(theirs)
     check_choices(theirs, FIXED)
-    kinds = given.get("layer_types", [])
-    if not isinstance(kinds, list) or any(kind != "full_attention" for kind in kinds):
-        raise wrong_field("layer_types", kinds, '"full_attention" throughout')
-    dropout = given.get("attention_dropout", 0)
-    if type(dropout) not in (int, float) or not 0 <= dropout < 1:
-        raise wrong_field("attention_dropout", dropout, "at least 0 and below 1")
-    pad, tokens = given.get("pad_token_id"), shape.vocab_size
-    if pad is not None and (type(pad) is not int or not -tokens <= pad < tokens):
-        raise wrong_field("pad_token_id", pad, f"one of its {tokens:,} tokens")
-    return replace(
-        shape,
-        dropout=float(dropout),
-        norm_eps=positive_in(given, "rms_norm_eps", 1e-6),
-        pad_token=None if pad is None else pad % tokens,  # -1 is the last, as in any index
-        **_our_rope(given, shape.context),
-    )
+    if any(kind != "full_attention" for kind in given.get("layer_types", [])):
+        raise wrong_field("layer_types", given["layer_types"], '"full_attention" throughout')
+    pad = given.get("pad_token_id")
+    ours = {
+        "dropout": given.get("attention_dropout", 0.0),
+        "norm_eps": given.get("rms_norm_eps", 1e-6),
+        # -1 is the last token, as in any index.
+        "pad_token": pad + shape.vocab_size if isinstance(pad, int) and pad < 0 else pad,
+    }
+    return filled_in(LlamaConfig, asdict(shape) | ours | _our_rope(given, shape.context))
 
 
 def _our_rope(given: dict[str, Any], context: int) -> dict[str, Any]:
     """Read the rotary settings: `rope_parameters` in transformers 5, or `rope_scaling` in 4."""
-    key = "rope_scaling" if given.get("rope_scaling", {}) != {} else "rope_parameters"
-    if not isinstance(inner := given.get(key, {}), dict):
-        raise wrong_field(key, inner, "an object")
-    if any(isinstance(value, dict) for value in inner.values()):
+    key = "rope_scaling" if given.get("rope_scaling") else "rope_parameters"
+    inner = given.get(key, {})
+    if not isinstance(inner, dict) or any(isinstance(value, dict) for value in inner.values()):
         raise wrong_field(key, inner, "one set of values for all layers")
-    inner = _without_nulls(inner)
-    rope = given | inner
+    rope = given | _without_nulls(inner)
     check_choices(rope, {"partial_rotary_factor": (1,)})
-    ours: dict[str, Any] = {"rope_theta": positive_in(rope, "rope_theta", 10_000)}
+    ours = {"rope_theta": rope.get("rope_theta", 10_000.0)}
 
-    kind = inner.get("rope_type", inner.get("type", "default"))
+    kind = inner.get("rope_type") or inner.get("type") or "default"
     if kind == "default":
         return ours
     if kind != "llama3":
-        raise ValueError(f'its {key} has the rope_type {json.dumps(kind)[:40]}, not "llama3"')
-    try:
-        ours |= {name: positive_in(inner, field) for name, field in ROPE_SCALING.items()}
-        if not ours["rope_few_turns"] < ours["rope_many_turns"]:
-            raise wrong_field("high_freq_factor", ours["rope_many_turns"], "above low_freq_factor")
-        # For this one field, transformers prefers a value at the top.
-        return ours | {"rope_context": size_in(inner | given, ROPE_CONTEXT, context)}
-    except ValueError as error:
-        raise ValueError(f"{error}, in {key}") from None
+        raise wrong_field(f"rope_type in {key}", kind, '"llama3"')
+    ours |= {name: inner.get(field) for name, field in ROPE_SCALING.items()}
+    # For this one field, transformers prefers a value at the top.
+    return ours | {"rope_context": (rope | given).get(ROPE_CONTEXT, context)}
 
 
 def _without_nulls(record: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in record.items() if value is not None}
 
 
-def their_config(config: LlamaConfig, end_of_text: int | None) -> dict[str, Any]:
+def their_config(config: LlamaConfig) -> dict[str, Any]:
     """Return a config.json as transformers 4 writes it, which 5 reads too."""
     scaling = {key: float(getattr(config, ours)) for ours, key in ROPE_SCALING.items()}
     llama3 = {"rope_type": "llama3", **scaling, ROPE_CONTEXT: config.rope_context}

@@ -15,8 +15,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from minitrain import lora
-from minitrain.hub.architectures import Model, ModelConfig, architecture_of
+from minitrain import llama, lora
+from minitrain import model as gpt
+from minitrain.hub.architectures import Model, ModelConfig, build
 from minitrain.hub.weights import Weights
 from minitrain.parallel.full_state import Init
 from minitrain.quantized import nf4
@@ -28,7 +29,7 @@ def empty_model(config: ModelConfig, rank: int | None = None, quantize: str | No
     With a `rank`, the linear layers of its blocks get LoRA adapters, and with `quantize` NF4 too.
     """
     with torch.device("meta"):
-        model = architecture_of(config).build(config)
+        model = build(config)
     if rank:
         if quantize:
             nf4.quantize_nf4(model, layers="blocks")
@@ -71,7 +72,10 @@ def initialiser(model: Model, weights: Init | None = None, adapter: Init | None 
 
 def _draw(config: ModelConfig, name: str, tensor: Tensor) -> None:
     drawn = tensor.float()  # in bf16, the same seed would give other numbers
-    architecture_of(config).initialise(name, drawn, config)
+    if isinstance(config, gpt.GPTConfig):
+        gpt.initialise(name, drawn, config)
+    else:
+        llama.initialise(name, drawn, config)
     tensor.copy_(drawn)
 
 

@@ -12,11 +12,11 @@ import torch
 from minitrain.common.extras import optional
 from minitrain.common.terminal import warn
 from minitrain.errors import UserError
-from minitrain.hub.architectures import ModelConfig, architecture_of, head_name
+from minitrain.hub.architectures import THEIR_HEAD, ModelConfig, head_name, name_of, their_name
 from minitrain.hub.configs import read_json
 from minitrain.hub.loading import empty_model
 from minitrain.hub.tokenizer import END_OF_TEXT, BytePairs, Tokenizer
-from minitrain.hub.weights import THEIR_HEAD, TensorFiles, Weights
+from minitrain.hub.weights import TensorFiles, Weights
 
 SHORT_NAMES = {"gpt2": "openai-community/gpt2", "distilgpt2": "distilbert/distilgpt2"}
 INDEX = "model.safetensors.index.json"
@@ -38,7 +38,8 @@ class Repository:
         if whole := self.find("tokenizer.json"):
             tokenizer = BytePairs(whole)
             if tokenizer.is_sentencepiece:
-                self._set_up_sentencepiece(tokenizer)
+                tokenizer.sentencepiece = self.optional("tokenizer.model")
+                tokenizer.mark_spaces(self.optional_json(TOKENIZER))
             return tokenizer
         files = [self.find("vocab.json"), self.find("merges.txt")]
         if not all(files):
@@ -46,27 +47,27 @@ class Repository:
         added = self.optional_json("added_tokens.json")  # such as a pad token, with its id
         return BytePairs(*filter(None, files), added=added)
 
-    def _set_up_sentencepiece(self, tokenizer: BytePairs) -> None:
-        """Mark spaces as transformers' `LlamaTokenizer` does, whatever tokenizer.json says."""
-        tokenizer.sentencepiece = self.optional("tokenizer.model")
-        settings = self.optional_json("tokenizer_config.json")
-        if str(settings.get("tokenizer_class")).startswith("LlamaTokenizer"):
-            scheme = "always" if settings.get("legacy") else "first"
-            tokenizer.mark_spaces("never" if settings.get("add_prefix_space") is False else scheme)
-
     def weights(self, config: ModelConfig) -> Weights:
         """Find the weights that transformers has saved, and check that they fit this config."""
-        files, architecture = self._tensor_files(), architecture_of(config)
-        head = architecture.their_name(head_name(config))
-        # Of a matrix with two names, safetensors keeps only one, and that may be the head's.
-        if THEIR_HEAD in files.shapes and not any(name.endswith(head) for name in files.shapes):
-            files.add_name(architecture.prefix + head, THEIR_HEAD)
-        has_prefix = any(name.startswith(architecture.prefix) for name in files.shapes)
-        weights = Weights(files, architecture.prefix if has_prefix else "", architecture)
+        files, is_gpt2 = self._tensor_files(), name_of(config) == "gpt2"
+
+        def stored_name(name: str) -> str:
+            usual = their_name(config, name)
+            # A model that was saved without its head lacks the "model." in front of its names.
+            options = [usual, usual.partition(".")[2]]
+            if name == head_name(config):  # of a tied matrix's two names, safetensors keeps one
+                options.append(THEIR_HEAD)
+            return next((option for option in options if option in files.shapes), usual)
 
         parameters = dict(empty_model(config).named_parameters())
-        unused = files.shapes.keys() - {THEIR_HEAD, *map(weights.stored_name, parameters)}
-        if lost := [name for name in unused if not architecture.may_ignore(name)]:
+        names = {name: stored_name(name) for name in parameters}
+        weights = Weights(files, their_names=names, is_gpt2=is_gpt2)
+
+        # GPT-2's files often hold causal masks, or heads for other tasks, and an older Llama's hold
+        # the rotary frequencies. None of those changes a logit.
+        unused = files.shapes.keys() - {THEIR_HEAD, *names.values()}
+        lost = [name for name in unused if not name.endswith("rotary_emb.inv_freq")]
+        if lost and not is_gpt2:
             raise UserError(
                 f"{self.source} is not supported, as it has a tensor that its config.json does "
                 f"not call for, {min(lost)}: use a model whose files agree"
@@ -76,7 +77,7 @@ class Repository:
                 f"{self.source} has no {misfit}, which its config.json calls for: "
                 "save the model again"
             )
-        ours = weights.stored_name(head_name(config))
+        ours = names[head_name(config)]
         has_two = ours != THEIR_HEAD and THEIR_HEAD in files.shapes
         if has_two and not torch.equal(files.read(THEIR_HEAD).float(), files.read(ours).float()):
             raise UserError(
@@ -89,12 +90,9 @@ class Repository:
         """Open model.safetensors, or else the several files that an index lists."""
         names = ["model.safetensors"]
         # Offline, nothing says that the single file does not exist. The shards' index does.
-        has_shards = self._cached(INDEX) and not self._cached(*names)
+        has_shards = self._is_cached(INDEX) and not self._is_cached(*names)
         if (has_shards or not self.find(*names)) and (index := self.find(INDEX)):
-            places = read_json(index).get("weight_map", {})
-            names = sorted(set(map(str, places.values()))) if isinstance(places, dict) else []
-            if not names or not all(map(str.isprintable, names)):
-                raise UserError(f"the weight_map of {index} is damaged: restore it")
+            names = sorted(set(read_json(index).get("weight_map", {}).values()))
         try:
             return TensorFiles([self.require(name) for name in names])
         except ValueError as error:
@@ -135,7 +133,7 @@ class Repository:
         hub = optional("huggingface_hub")
         return hub.try_to_load_from_cache(self.hub_name, name, revision=self.revision)
 
-    def _cached(self, name: str) -> bool:
+    def _is_cached(self, name: str) -> bool:
         return not self.is_local and isinstance(self._in_cache(name), str)
 
     def optional_json(self, name: str) -> dict[str, Any]:
@@ -164,9 +162,11 @@ class Repository:
                 f"{self.source} is only for those who accept its licence: do so on its page of the "
                 "Hugging Face Hub, and then run `hf auth login`"
             ) from None
-        except errors.RevisionNotFoundError:
-            raise UserError(f"{self.hub_name} has no revision {self.revision}: check it") from None
-        except (errors.HFValidationError, errors.RepositoryNotFoundError):
+        except (
+            errors.HFValidationError,
+            errors.RepositoryNotFoundError,
+            errors.RevisionNotFoundError,
+        ):
             raise UserError(
                 f"{self.source} is neither a folder nor a model that you can read on the Hugging "
                 "Face Hub: check the name"

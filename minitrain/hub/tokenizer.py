@@ -101,9 +101,17 @@ class BytePairs:
     def is_sentencepiece(self) -> bool:
         return getattr(self._tokenizer.model, "byte_fallback", False) and bool(self.id_of(SPACE))
 
-    def mark_spaces(self, prepend_scheme: str) -> None:
-        """Choose where a SentencePiece tokenizer adds a space: "first", "always" or "never"."""
-        marker = optional("tokenizers").pre_tokenizers.Metaspace(SPACE, prepend_scheme, split=False)
+    def mark_spaces(self, settings: dict[str, Any]) -> None:
+        """Follow a tokenizer_config.json on where a SentencePiece tokenizer adds a space.
+
+        transformers' `LlamaTokenizer` does that too, whatever tokenizer.json says.
+        """
+        if not str(settings.get("tokenizer_class")).startswith("LlamaTokenizer"):
+            return
+        scheme = "always" if settings.get("legacy") else "first"
+        if settings.get("add_prefix_space") is False:
+            scheme = "never"
+        marker = optional("tokenizers").pre_tokenizers.Metaspace(SPACE, scheme, split=False)
         self._tokenizer.normalizer, self._tokenizer.pre_tokenizer = None, marker
 
     def encode(self, pieces: Iterable[str]) -> Iterator[NDArray[np.integer]]:

@@ -8,7 +8,7 @@ import hashlib
 import json
 import math
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +19,8 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from minitrain.common.pieces import memory_of, pieces
-from minitrain.hub.architectures import Architecture
+from minitrain.hub import gpt2
 
-THEIR_HEAD = "lm_head.weight"  # in every language model of transformers
 CHECKSUM = "minitrain_sha256"  # a key of the metadata
 CODES = {torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
 
@@ -78,10 +77,9 @@ class TensorFiles:
     """The tensors of some safetensors files, by name. A damaged file is a `ValueError`."""
 
     def __init__(self, paths: Iterable[Path]) -> None:
-        self.paths: dict[str, Path] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.notes: dict[str, str] = {}
-        self._places: dict[str, tuple[int, int, torch.dtype]] = {}  # first byte, bytes and type
+        self._places: dict[str, tuple[Path, int, torch.dtype]] = {}  # file, first byte and type
         for path in paths:
             try:
                 self._add(path)
@@ -91,24 +89,21 @@ class TensorFiles:
     def read(self, name: str) -> Tensor:
         # Opening the file with safetensors would parse its whole header again for each tensor, and
         # leaving it open would keep all that had been read of it in this process's memory.
-        start, size, dtype = self._places[name]
-        raw = np.fromfile(self.paths[name], np.uint8, size, offset=start)
+        path, start, dtype = self._places[name]
+        size = math.prod(self.shapes[name]) * dtype.itemsize
+        raw = np.fromfile(path, np.uint8, size, offset=start)
         return torch.from_numpy(raw).view(dtype).view(self.shapes[name])
 
     def read_into(self, name: str, tensor: Tensor) -> None:
         """Fill a tensor of the same shape. If it has the file's type, no second copy is made."""
-        start, size, dtype = self._places[name]
-        if tensor.is_cpu and tensor.is_contiguous() and tensor.dtype == dtype:
-            with self.paths[name].open("rb") as file:
+        path, start, dtype = self._places[name]
+        is_alike = (tensor.dtype, tensor.shape) == (dtype, self.shapes[name])
+        if is_alike and tensor.is_cpu and tensor.is_contiguous():
+            with path.open("rb") as file:
                 file.seek(start)
-                if file.readinto(memory_of(tensor)) == size == tensor.nbytes:
+                if file.readinto(memory_of(tensor)) == tensor.nbytes:
                     return
         tensor.copy_(self.read(name))
-
-    def add_name(self, name: str, stored: str) -> None:
-        """Let the tensor `stored` be read as `name` too."""
-        self.paths[name], self.shapes[name] = self.paths[stored], self.shapes[stored]
-        self._places[name] = self._places[stored]
 
     def _add(self, path: Path) -> None:
         """A file is the length of its header, the header in JSON, and then the tensors' bytes."""
@@ -120,9 +115,9 @@ class TensorFiles:
             examples = {header[name]["dtype"]: name for name in by_size}
             dtypes = {code: checked.get_tensor(name).dtype for code, name in examples.items()}
             for name, entry in header.items():
-                start, end = entry["data_offsets"]
-                self.paths[name], self.shapes[name] = path, tuple(entry["shape"])
-                self._places[name] = file.tell() + start, end - start, dtypes[entry["dtype"]]
+                start = file.tell() + entry["data_offsets"][0]
+                self.shapes[name] = tuple(entry["shape"])
+                self._places[name] = path, start, dtypes[entry["dtype"]]
         self.notes |= notes
         if CHECKSUM in notes and notes[CHECKSUM] != _checksum(header, self.read, notes.get("step")):
             raise ValueError(f"{path} is damaged (it does not match its checksum)")
@@ -143,11 +138,12 @@ class Weights:
     """A model's weights, still on the disk. `fill` reads one, and can be `Sharded`'s `init`."""
 
     files: TensorFiles
-    prefix: str
-    stored_as: Architecture | None = None  # for files of transformers'. Ours need no translation.
+    prefix: str = ""  # it precedes our names, as "weight/" does in a checkpoint
+    their_names: Mapping[str, str] = field(default_factory=dict)  # for files of transformers'
+    is_gpt2: bool = False  # and so has its matrices transposed
 
     def stored_name(self, name: str) -> str:
-        return prefixed(self.prefix, self.stored_as.their_name(name) if self.stored_as else name)
+        return self.their_names.get(name, self.prefix + name)
 
     def __contains__(self, name: str) -> bool:
         return self.stored_name(name) in self.files.shapes
@@ -179,9 +175,4 @@ class Weights:
         return checksum.hexdigest()
 
     def _transposed(self, name: str, tensor: Tensor) -> Tensor:
-        return self.stored_as.transposed(name, tensor) if self.stored_as else tensor
-
-
-def prefixed(prefix: str, name: str) -> str:
-    """Put the name of the model's body in front. The head is not part of the body."""
-    return name if name == THEIR_HEAD else prefix + name
+        return gpt2.transposed(name, tensor) if self.is_gpt2 else tensor

@@ -23,7 +23,7 @@ from minitrain.trainer.machine import cores, find_device, local_ranks, torchrun_
 AUTO: Any = None  # a value that `resolve` chooses, from the machine and the other settings
 STOCHASTIC = "bf16-stochastic"
 PRECISIONS = DTYPES | {STOCHASTIC: torch.bfloat16}
-SMALL: ModelConfig = ARCHITECTURES[DEFAULT].config()  # the model that no flag has changed
+SMALL: ModelConfig = ARCHITECTURES[DEFAULT]()  # the model that no flag has changed
 SHAPE = ("layers", "heads", "width")
 MOST_RANKS = 256  # that `--nproc` starts. torchrun may start more.
 TOKENS_AT_ONCE = 1024  # in a micro-batch of a trained Llama, unless told: SmolLM2 then takes 2 GB
@@ -188,7 +188,7 @@ class TrainConfig:
 
     @property
     def model(self) -> ModelConfig:
-        return ARCHITECTURES[self.architecture].config(
+        return ARCHITECTURES[self.architecture](
             vocab_size=self.vocab_size,
             context=self.positions or self.context,
             layers=self.layers,

@@ -22,7 +22,7 @@ from minitrain.common.files import atomically, flush, is_vacant, remove, rename,
 from minitrain.common.terminal import warn
 from minitrain.cost.architectures import sizes_of
 from minitrain.errors import UserError
-from minitrain.hub.architectures import ARCHITECTURES, DEFAULT, Architecture, ModelConfig
+from minitrain.hub.architectures import ARCHITECTURES, DEFAULT, ModelConfig
 from minitrain.hub.configs import filled_in, read_json, size_in, wrong_field
 from minitrain.hub.loading import trained_parameters
 from minitrain.hub.repository import Conventions
@@ -361,13 +361,9 @@ def last_run() -> RunFolder:
 
 
 def model_config_in(record: dict[str, Any]) -> ModelConfig:
-    return filled_in(_architecture_in(record["train"]).config, record["model"])
-
-
-def _architecture_in(settings: dict[str, Any]) -> Architecture:
-    if (name := settings.get("architecture", DEFAULT)) not in list(ARCHITECTURES):
+    if (name := record["train"].get("architecture", DEFAULT)) not in list(ARCHITECTURES):
         raise wrong_field("architecture", name, " or ".join(ARCHITECTURES))
-    return ARCHITECTURES[name]
+    return filled_in(ARCHITECTURES[name], record["model"])
 
 
 def _settings_text(request: TrainConfig, config: TrainConfig) -> str:

@@ -7,11 +7,11 @@ from support import assert_same_bits
 
 import minitrain as mt
 from minitrain.cost.architectures import sizes_of
-from minitrain.hub.architectures import ARCHITECTURES, architecture_of, head_name
+from minitrain.hub.architectures import ARCHITECTURES, build, head_name
 from minitrain.hub.loading import empty_model, initialiser, load_model
 from minitrain.parallel.full_state import materialise
 
-CONFIGS = [entry.config(width=16, layers=3) for entry in ARCHITECTURES.values()]
+CONFIGS = [kind(width=16, layers=3) for kind in ARCHITECTURES.values()]
 CONFIGS.append(mt.LlamaConfig(width=16, layers=3, tied=False))
 TOKENS = torch.tensor([[3, 1, 4, 1], [5, 9, 2, 6]])
 
@@ -23,7 +23,7 @@ def copying(model):
 
 @pytest.mark.parametrize("config", CONFIGS)
 def test_a_model_has_the_parts_that_the_trainer_uses(config):
-    model, sizes = architecture_of(config).build(config), sizes_of(config)
+    model, sizes = build(config), sizes_of(config)
     head = model.get_parameter(head_name(config))
 
     assert_same_bits(F.linear(model.hidden_states(TOKENS), head), model(TOKENS))
@@ -35,7 +35,7 @@ def test_a_model_has_the_parts_that_the_trainer_uses(config):
 @pytest.mark.parametrize("streamed", [False, True])
 @pytest.mark.parametrize("config", CONFIGS)
 def test_a_loaded_model_computes_what_its_source_does(config, streamed):
-    source = architecture_of(config).build(config)
+    source = build(config)
     model = load_model(empty_model(config), copying(source), streamed=streamed)
     with torch.no_grad():
         assert_same_bits([model(TOKENS), model(TOKENS)], [source(TOKENS)] * 2)
@@ -44,7 +44,7 @@ def test_a_loaded_model_computes_what_its_source_does(config, streamed):
 @pytest.mark.parametrize("quantize", [None, "nf4"])
 @pytest.mark.parametrize("config", CONFIGS)
 def test_adapting_an_empty_model_gives_what_adapting_the_whole_one_does(config, quantize):
-    source = architecture_of(config).build(config)
+    source = build(config)
     loaded, piecewise = (empty_model(config, 2, quantize) for _ in range(2))
     torch.manual_seed(0)
     load_model(loaded, initialiser(loaded, copying(source)))

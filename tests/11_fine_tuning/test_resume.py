@@ -19,7 +19,7 @@ from minitrain.trainer.pretrained import Pretrained
 def contents(path):
     checkpoint = Checkpoint(path)
     numbers = {key: checkpoint.state[key] for key in ("step", "updates", "scaler")}
-    return {name: checkpoint.tensors.read(name) for name in checkpoint.tensors.paths}, numbers
+    return {name: checkpoint.tensors.read(name) for name in checkpoint.tensors.shapes}, numbers
 
 
 @pytest.mark.slow

@@ -17,7 +17,7 @@ from minitrain.cost.hardware import HARDWARE
 from minitrain.cost.job import DTYPES, Job
 from minitrain.cost.memory import most_memory, training_state
 from minitrain.errors import UserError
-from minitrain.hub.architectures import architecture_of
+from minitrain.hub.architectures import build
 from minitrain.loss import loss_share
 from minitrain.sampling import KVCache
 from minitrain.trainer import fit
@@ -29,7 +29,7 @@ SMOL_LM2 = mt.LlamaConfig(49152, 2048, layers=30, heads=9, kv_heads=3, width=576
 
 def stored_by_a_block(config, sequences, dtype, name):
     def after_forward(layers):
-        model = architecture_of(config).build(replace(config, layers=layers)).to(dtype)
+        model = build(replace(config, layers=layers)).to(dtype)
         apply_plan(model, [name] * layers)
         batch = random_batch(config, sequences)
         with mt.measure_memory() as memory, mt.emulate_tensor_cores():

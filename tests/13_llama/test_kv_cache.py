@@ -13,7 +13,7 @@ from support import Spy, assert_same_bits, assert_same_in_float64, gpt_configs, 
 from torch import nn
 
 import minitrain as mt
-from minitrain.hub.architectures import architecture_of
+from minitrain.hub import architectures
 from minitrain.loss import evaluating
 from minitrain.sampling import KVCache, draw, generate, likeliest
 from minitrain.simple.zero3 import Zero3
@@ -24,7 +24,7 @@ PROMPT = torch.tensor([1, 0, 1])
 
 def build(config, seed=0):
     torch.manual_seed(seed)
-    return scrambled(architecture_of(config).build(config)).double()
+    return scrambled(architectures.build(config)).double()
 
 
 class Whole(nn.Module):

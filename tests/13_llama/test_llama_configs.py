@@ -74,15 +74,9 @@ COSTS_THE_SAME = [
     *({"rope_parameters": {"rope_type": kind}} for kind in ("yarn", "longrope", ["llama3"])),
     {"rope_parameters": {"full_attention": {"rope_theta": 5.0}}},
     {"rope_scaling": "llama3"},
-    {"rope_scaling": {"rope_type": "llama3"}},
-    {"rope_scaling": LLAMA3 | {"high_freq_factor": 1.0}},
-    {"rope_scaling": LLAMA3 | {"original_max_position_embeddings": 0}},
-    *({"rope_theta": bad} for bad in (0, "1e4", True, float("nan"), 10**400)),
-    {"rms_norm_eps": -1e-5},
+    *({"rope_theta": bad} for bad in (0, "1e4", True, float("nan"))),
     {"partial_rotary_factor": 0.5},
     {"hidden_act": "gelu"},
-    *({"attention_dropout": bad} for bad in (1, -0.1, "0")),
-    *({"pad_token_id": bad} for bad in (12, -13, [0], 1.0)),
     {"quantization_config": {"quant_method": "gptq"}},
     {"architectures": ["LlamaForSequenceClassification"]},
     {"auto_map": {"AutoModelForCausalLM": "own.Model"}},
@@ -97,15 +91,34 @@ OTHER_SHAPES = [
     {"attention_bias": True},
     {"mlp_bias": True},
     {"tie_word_embeddings": "false"},
-    *({"head_dim": bad} for bad in (7, 0, "8")),
-    *({"num_key_value_heads": bad} for bad in (3, 0)),
-    *({"hidden_size": bad} for bad in (30, None, 32.5)),
+    *({"head_dim": bad} for bad in (0, "8")),
+    {"num_key_value_heads": 0},
+    *({"hidden_size": bad} for bad in (None, 32.5)),
 ]
 
 
 @pytest.mark.parametrize("setting", COSTS_THE_SAME + OTHER_SHAPES, ids=lambda s: str(s)[:70])
 def test_the_rest_are_refused_by_name(setting):
     with pytest.raises(ValueError, match=next(iter(setting))):
+        from_hub(BASE | setting)
+
+
+@pytest.mark.parametrize(
+    ("setting", "our_field"),
+    [
+        ({"rope_scaling": {"rope_type": "llama3"}}, "rope_factor"),
+        ({"rope_scaling": LLAMA3 | {"high_freq_factor": 1.0}}, "rope_many_turns"),
+        ({"rope_scaling": LLAMA3 | {"original_max_position_embeddings": 0}}, "rope_context"),
+        ({"rms_norm_eps": -1e-5}, "norm_eps"),
+        *(({"attention_dropout": bad}, "dropout") for bad in (1, -0.1, "0")),
+        *(({"pad_token_id": bad}, "pad_token") for bad in (12, -13, [0], 1.0)),
+        ({"head_dim": 7}, "even"),
+        ({"num_key_value_heads": 3}, "kv_heads"),
+        ({"hidden_size": 30}, "width"),
+    ],
+)
+def test_a_value_that_no_llama_can_have_is_refused_by_our_config(setting, our_field):
+    with pytest.raises(ValueError, match=our_field):
         from_hub(BASE | setting)
 
 
@@ -150,7 +163,7 @@ def test_llama_3_2(width, layers, heads, head_width, count):
 def test_a_config_survives_being_written_by_us_and_again_by_transformers(config):
     from transformers import LlamaConfig
 
-    record = their_config(config, None)
+    record = their_config(config)
     assert from_hub(record) == config
     # transformers 4 looks nowhere else for these.
     assert record["rope_theta"] == config.rope_theta

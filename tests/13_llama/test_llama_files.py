@@ -17,7 +17,8 @@ from minitrain.trainer.pretrained import Pretrained
 
 
 def export(model, folder, conventions=None, tokenizer=None):
-    export_model(model, tokenizer or Bytes().to_json(), folder, conventions)
+    tokenizer = tokenizer or Bytes().to_json()
+    export_model(model.config, model.get_parameter, tokenizer, folder, conventions or {})
 
 
 @pytest.mark.parametrize("tied", [True, False])
