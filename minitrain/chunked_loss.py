@@ -38,7 +38,8 @@ def chunked_cross_entropy(
     """
     check_arguments(hidden, weight, targets, chunk, ignore_index, reduction)
     hidden = hidden.reshape(-1, hidden.shape[-1])
-    dtype = matmul_type(hidden, weight)  # theirs, unless autocast is on
+    # Ask an empty matmul for its type, which is theirs unless autocast is on.
+    dtype = F.linear(hidden[:0].detach(), weight[:0].detach()).dtype
     hidden, weight = hidden.to(dtype), weight.to(dtype)
     if not torch.is_grad_enabled():  # a Function is not told this, and would make gradients in vain
         hidden, weight = hidden.detach(), weight.detach()
@@ -82,7 +83,8 @@ def sweep(
 ) -> tuple[Tensor, Gradients]:
     """Return each row's loss, and the `wanted` gradients of `(losses * scale).sum()`.
 
-    All three are fp32 or wider, whatever the type of the inputs.
+    `hidden` is (rows, width) and `weight` is (classes, width). The losses are (rows,). All three
+    results are fp32 or wider, whatever the type of the inputs.
     """
     wide = torch.promote_types(weight.dtype, torch.float32)
     if not has_mixed_matmul(weight):
@@ -195,32 +197,20 @@ def check_arguments(
     """Raise an error that names the argument, unless all of them fit together."""
     if reduction not in REDUCTIONS:
         raise ValueError(f"reduction must be one of {REDUCTIONS}, not {reduction!r}")
-    if isinstance(chunk, bool) or not isinstance(chunk, int) or chunk < 1:
+    if not isinstance(chunk, int) or chunk < 1:
         raise ValueError(f"chunk must be a whole number of tokens, at least 1, not {chunk!r}")
     if is_shard(weight):
         raise ValueError(
             "weight is only this rank's shard: "
             "call chunked_cross_entropy inside the model's forward, where the weight is whole"
         )
-    if weight.dim() != 2 or 0 in weight.shape or hidden.shape[-1:] != weight.shape[1:]:
+    if weight.shape[1:] != hidden.shape[-1:] or targets.shape != hidden.shape[:-1]:
         raise ValueError(
-            "hidden must be (..., width) and weight (classes, width), "
-            f"not {tuple(hidden.shape)} and {tuple(weight.shape)}"
+            "hidden must be (..., width), weight (classes, width) and targets (...), "
+            f"not {tuple(hidden.shape)}, {tuple(weight.shape)} and {tuple(targets.shape)}"
         )
-    if targets.shape != hidden.shape[:-1]:
-        raise ValueError(
-            f"targets must be {tuple(hidden.shape[:-1])}, one for each vector of hidden, "
-            f"not {tuple(targets.shape)}"
-        )
-    if not (hidden.is_floating_point() and weight.is_floating_point()):
-        raise TypeError(f"hidden and weight must be floats, not {hidden.dtype} and {weight.dtype}")
-    if targets.is_floating_point() or targets.is_complex() or targets.dtype == torch.bool:
+    if targets.is_floating_point():
         raise TypeError(f"targets must be integers, the numbers of classes, not {targets.dtype}")
-    if not hidden.device == weight.device == targets.device:
-        raise ValueError(
-            "hidden, weight and targets must be on one device, "
-            f"not on {hidden.device}, {weight.device} and {targets.device}"
-        )
     targets = targets.long()
     unknown = targets[((targets < 0) | (targets >= len(weight))) & (targets != ignore_index)]
     if len(unknown):
@@ -228,18 +218,6 @@ def check_arguments(
             f"target {int(unknown[0])} is neither a class, from 0 to {len(weight) - 1}, "
             f"nor ignore_index, which is {ignore_index}"
         )
-
-
-def matmul_type(hidden: Tensor, weight: Tensor) -> torch.dtype:
-    """Return the type of `F.linear`'s result. An empty matmul asks any autocast that is on."""
-    with torch.no_grad():
-        first, second = (F.linear(x[:0], x[:0]).dtype for x in (hidden, weight))
-    if first != second:
-        raise TypeError(
-            f"hidden and weight must have one type, not {hidden.dtype} and {weight.dtype}: "
-            "cast one of them, or use autocast"
-        )
-    return first
 
 
 def refuse_create_graph() -> None:

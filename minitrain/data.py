@@ -13,8 +13,8 @@ IGNORE = -100  # a target that counts for nothing: padding
 class Batch(NamedTuple):
     """Sequences of tokens, and for each token the one that follows it."""
 
-    inputs: Tensor
-    targets: Tensor
+    inputs: Tensor  # (sequences, length)
+    targets: Tensor  # (sequences, length)
 
     @property
     def tokens(self) -> int:
@@ -48,6 +48,8 @@ def split_tokens(tokens: Tensor) -> tuple[Tensor, Tensor]:
 def training_batch(tokens: Tensor, size: int, context: int, seed: int, step: int) -> Batch:
     """Draw `size` windows. They depend on `seed` and `step`, and on nothing that ran before."""
     starts = np.random.default_rng([seed, step]).integers(len(tokens) - context, size=size)
+    # (size, context + 1). Without its last token a window is the inputs, and without its first the
+    # targets.
     windows = tokens[torch.from_numpy(starts)[:, None] + torch.arange(context + 1)].long()
     return Batch(windows[:, :-1], windows[:, 1:])
 
@@ -57,6 +59,7 @@ def validation_batch(tokens: Tensor, context: int, limit: int = 131_072) -> Batc
     targets = len(tokens) - 1
     count = math.ceil(min(targets, limit) / context)
     stride = max(context, targets // count)
+    # (count, context + 1). The last window may run past the end, where it gets no targets.
     positions = stride * torch.arange(count)[:, None] + torch.arange(context + 1)
     windows = tokens[positions.clamp(max=targets)].long()
     within_limit = torch.arange(count * context).view(count, -1) < limit

@@ -1,7 +1,9 @@
 """Llama's architecture: the GPT of `model.py`, with other norms, positions, heads and MLPs.
 
 Each operation comes in the order that `transformers` has it, so the results have the same bits.
+As in the GPT, each block maps (batch, length, width) to the same shape.
 
+Llama: https://arxiv.org/abs/2302.13971
 RMSNorm: https://arxiv.org/abs/1910.07467
 SwiGLU: https://arxiv.org/abs/2002.05202
 Rotary positions: https://arxiv.org/abs/2104.09864
@@ -110,7 +112,7 @@ def rotation_at(positions: Tensor, frequencies: Tensor, dtype: torch.dtype) -> R
     """Return what `rotate` needs for these positions, in the type of the activations."""
     # The angles must be fp32: bf16 cannot tell position 256 from 257.
     angles = positions.float()[:, None] * frequencies.to(positions.device)
-    angles = torch.cat([angles, angles], dim=-1)
+    angles = torch.cat([angles, angles], dim=-1)  # (length, head width)
     return angles.cos().to(dtype), angles.sin().to(dtype)
 
 
@@ -132,7 +134,7 @@ def for_a_fused_kernel(
     In torch 2.13 the CUDA kernels that share them run neither in fp32 nor on a T4. torch would
     then save all of attention's weights, which take far more memory than these copies.
     """
-    group = query.shape[1] // key.shape[1]
+    group = query.shape[1] // key.shape[1]  # heads / kv_heads
     if group == 1 or not query.is_cuda:
         return query, key, value
     mask, is_causal, enable_gqa = None, True, True
@@ -165,6 +167,7 @@ class Attention(nn.Module):
         dropout = self.config.dropout if self.training else 0.0
         qkv = for_a_fused_kernel(*self.project(x, rotation), dropout)
         y = F.scaled_dot_product_attention(*qkv, dropout_p=dropout, is_causal=True, enable_gqa=True)
+        # (batch, heads, length, head width) -> (batch, length, heads * head width)
         return self.out(y.transpose(1, 2).flatten(2))
 
 
@@ -214,7 +217,7 @@ class Llama(nn.Module):
         length = tokens.shape[1]
         if length > self.config.context:
             raise ValueError(f"{length} tokens do not fit a context of {self.config.context}")
-        x = self.token_embedding(tokens)
+        x = self.token_embedding(tokens)  # (batch, length, width)
         # This is cheap to work out each time. A stored table would be rounded by `model.half()`.
         positions = torch.arange(length, device=tokens.device)
         rotation = rotation_at(positions, rotary_frequencies(self.config), x.dtype)

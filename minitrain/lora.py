@@ -1,7 +1,8 @@
 """LoRA: freeze a layer's weight W, and learn a change to it that has a low rank.
 
-The change is a product B A of two thin matrices. Only those get gradients and Adam's moments, and
-they are a hundredth of the model or so. B starts at zero, so training starts from the model as is.
+W is (out, in). The change is a product B A of two thin matrices: B is (out, rank), and A is
+(rank, in). Only those get gradients and Adam's moments, and they are a hundredth of the model or
+so. B starts at zero, so training starts from the model as is.
 
 Hu et al., "LoRA: Low-Rank Adaptation of Large Language Models": https://arxiv.org/abs/2106.09685
 """
@@ -27,7 +28,7 @@ class LoRA(nn.Module):
 
     def __init__(self, base: nn.Module, rank: int, alpha: float | None = None) -> None:
         super().__init__()
-        if isinstance(rank, bool) or not isinstance(rank, int) or rank < 1:
+        if not isinstance(rank, int) or rank < 1:
             raise ValueError(f"rank must be a whole number, at least 1, not {rank!r}")
         if alpha is not None and not 0 < alpha < math.inf:
             raise ValueError(f"alpha must be above 0 and finite, not {alpha!r}")
@@ -137,8 +138,6 @@ def features_of(layer: Any) -> tuple[int, int]:
     """Return the shape of `matrix_of(layer)` without decoding it. Refuse any other module."""
     if not is_linear(layer):
         raise TypeError(f"a plain linear layer is needed, not a {type(layer).__name__}")
-    if any(map(nn.parameter.is_lazy, layer.parameters())):
-        raise ValueError("a lazy layer has no weight yet: call the model once first")
     if isinstance(layer, QuantizedLinear):
         return layer.out_features, layer.in_features
     out_features, in_features = matrix_of(layer).shape
@@ -186,10 +185,8 @@ def replace_linear_layers(
         raise ValueError("there is no linear layer inside the model: for a lone one, use the class")
     if chosen is not None:
         found = _only(found, [chosen] if isinstance(chosen, str) else list(chosen))
-    layers = [model.get_submodule(places[0]) for places in found]
-    for layer in layers:
-        features_of(layer)  # it refuses a lazy layer
-    for places, new in zip(found, [make(layer) for layer in layers], strict=True):
+    made = [make(model.get_submodule(places[0])) for places in found]
+    for places, new in zip(found, made, strict=True):
         put(model, places, new)
 
 

@@ -1,4 +1,8 @@
-"""The loss of a batch, computed one micro-batch at a time: gradient accumulation."""
+"""The loss of a batch, computed one micro-batch at a time: gradient accumulation.
+
+The model maps inputs (sequences, length) to logits (sequences, length, vocab_size). A token's loss
+is the cross-entropy between its logits and its target, and a batch's is the mean over its targets.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -5,13 +5,11 @@ import os
 import tempfile
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from shutil import rmtree
-from typing import Any, BinaryIO, TypeVar
-
-T = TypeVar("T")
+from typing import Any, BinaryIO
 
 PAUSES = [0.1, 0.2, 0.5, 1, 2, 4] if os.name == "nt" else []  # seconds
 
@@ -45,16 +43,12 @@ def emptied_on_failure(folder: Path) -> Iterator[None]:
 
 
 def rename(old: Path, new: Path) -> Path:
-    return patiently(lambda: old.replace(new))
-
-
-def patiently(use_file: Callable[[], T]) -> T:
     """Windows refuses while another program has the file open, as a virus scanner briefly does."""
     for pause in PAUSES:
         with suppress(PermissionError):
-            return use_file()
+            return old.replace(new)
         time.sleep(pause)
-    return use_file()
+    return old.replace(new)
 
 
 def flush(path: Path) -> None:

@@ -127,11 +127,6 @@ class ChatFormat:
         """Tell whether the template ends a reply with a token that transformers would run past."""
         return self.came_with_model and self.stop_tokens != self._stops
 
-    @property
-    def ends_replies(self) -> bool:
-        """Tell whether a reply is followed by a token at which the model can stop."""
-        return self.reply_end is not None
-
     @cached_property
     def reply_end(self) -> int | None:
         """The token with which the template ends a reply, if it has one."""
@@ -259,6 +254,5 @@ def _blot(match: re.Match[str]) -> str:
 def _template_in(settings: dict[str, Any]) -> str | None:
     template = settings.get("chat_template")
     if isinstance(template, list):  # several, each for a purpose
-        named = (entry for entry in template if isinstance(entry, dict))
-        template = next((e.get("template") for e in named if e.get("name") == "default"), None)
-    return template if isinstance(template, str) else None
+        return {entry["name"]: entry["template"] for entry in template}.get("default")
+    return template

@@ -90,15 +90,10 @@ class DataFile:
             if self.has_examples:
                 self.tokens = WholeExamples(self._records(), self._chat)
             else:
-                self.tokens = write_stream(
-                    map(self._count_lost, self._text), self._chat.tokenizer, first
-                )
-                if len(self.tokens) == len(first):
-                    raise UserError(
-                        f"{self.name} is empty: give {self.flag} a file with text in it"
-                    )
-                if whole and len(self.tokens) < 2:
-                    raise UserError(f"{self.name} is one token long: give {self.flag} more text")
+                text = map(self._count_lost, self._text)
+                self.tokens = write_stream(text, self._chat.tokenizer, first)
+                if len(self.tokens) <= max(1, len(first)):  # the first token is never a target
+                    raise UserError(f"{self.name} is empty, or nearly: give {self.flag} more text")
         if unread := sorted(self._reader.unread):
             self.notes.append(f"Not reading these keys of {self.name}: {', '.join(unread[:50])}")
         if self.lost:
@@ -280,7 +275,7 @@ def make_corpus(data: DataFile, unseen: DataFile | None, chat: ChatFormat, conte
     size, kinds = str(whole), data.tokens.kinds if isinstance(data.tokens, WholeExamples) else set()
     if isinstance(training, Examples):
         size += f" ({len(data.tally.cut):,} cut, {data.tally.dropped:,} dropped)"
-        if kinds - {str} and not chat.old_rules and not chat.ends_replies:
+        if kinds - {str} and not chat.old_rules and chat.reply_end is None:
             raise UserError(
                 "no token ends a reply in this model's format, so it would never learn to stop: "
                 "give it an eos token, and have its chat template write that after each reply"

@@ -127,8 +127,8 @@ class Examples:
 
     def without(self, others: "Examples") -> "Examples":
         """Leave out the examples that are among `others` too."""
-        lengths, ours = set(self.rows[:, 1]), list(self._digests(self.rows))
-        seen = set(others._digests(row for row in others.rows if row[1] in lengths))
+        ours = list(self._digests())
+        seen = set(ours).intersection(others._digests())
         return replace(self, rows=self.rows[np.array([d not in seen for d in ours], bool)])
 
     def steps_per_epoch(self, size: int, context: int) -> float:
@@ -146,8 +146,8 @@ class Examples:
         order = np.argsort(self.rows[:, 1], kind="stable")
         return (self._batch(order[start : start + size]) for start in range(0, len(self), size))
 
-    def _digests(self, rows: Iterable[NDArray[np.int64]]) -> Iterator[bytes]:
-        return (hashlib.sha256(_read(self.file, *row[:2]).data).digest() for row in rows)
+    def _digests(self) -> Iterator[bytes]:
+        return (hashlib.sha256(_read(self.file, *row[:2]).data).digest() for row in self.rows)
 
     def _batch(self, indices: Iterable[int]) -> Batch:
         # With like lengths side by side, a micro-batch needs less padding.

@@ -246,7 +246,7 @@ def assert_refused(model, action, words, error=ValueError):
     assert facts() == before
 
 
-@pytest.mark.parametrize("rank", [0, -1, 1.5, True, None, "8"])
+@pytest.mark.parametrize("rank", [0, -1, 1.5, None, "8"])
 def test_a_bad_rank_is_refused(rank):
     assert_refused(stack(), partial(mt.add_lora, rank=rank), "rank must be a whole number")
 
@@ -266,9 +266,8 @@ def test_a_choice_of_no_layer_is_refused(change, layers, words):
 
 
 @either_change
-def test_a_model_with_no_layer_to_replace_or_with_a_lazy_one_is_refused(change):
+def test_a_model_with_no_layer_to_replace_is_refused(change):
     assert_refused(nn.Linear(2, 2), change, "for a lone one, use the class")
-    assert_refused(nn.Sequential(nn.Linear(2, 2), nn.LazyLinear(2)), change, "lazy")
 
 
 @pytest.mark.parametrize("make", [partial(mt.LoRA, rank=1), mt.NF4Linear])

@@ -116,7 +116,7 @@ def test_a_tokenizer_that_starts_a_text_with_a_space_does_so_once(monkeypatch):
 def test_a_reply_stops_where_the_template_ends_it(chat_model):
     each = "{% for m in messages %}{{ m.content }}@{% endfor %}"
     assert with_template(chat_model, each.replace("@", "<|endoftext|>")).stop_tokens == [2, 0]
-    assert not with_template(chat_model, each).ends_replies
+    assert with_template(chat_model, each).reply_end is None
 
 
 def test_the_date_can_be_an_earlier_one(chat_model):
