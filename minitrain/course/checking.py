@@ -22,8 +22,7 @@ from contextlib import ExitStack, contextmanager, redirect_stdout
 from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
-from importlib.machinery import SourceFileLoader
-from itertools import groupby
+from itertools import compress, groupby
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -51,7 +50,7 @@ _helpers: dict[str, ModuleType] = {}  # the tests' own modules, which are kept f
 
 @dataclass(frozen=True)
 class Failure:
-    """The first test of a stage to fail: why, what it printed, and what the ranks did."""
+    """The first test to fail: why, what it printed, and what the ranks did."""
 
     stage: str
     detail: str
@@ -91,7 +90,7 @@ def check(*definitions: Any, **by_name: Any) -> Report:
     beside = vars(sys.modules[home]) if home in sys.modules else {}
     # What the notebook has only imported is not the reader's, and may well be our own answer.
     own = {name: x for name, x in beside.items() if getattr(x, "__module__", None) == home}
-    return _checked(found[0].stages, own | given, None, seed=0, time_limit=TIME_LIMIT)
+    return _checked(found[0].stages, _ReadersPage(own | given, None), seed=0, time_limit=TIME_LIMIT)
 
 
 def check_file(path: Path, seed: int, time_limit: float | None) -> Report:
@@ -101,23 +100,18 @@ def check_file(path: Path, seed: int, time_limit: float | None) -> Report:
     sys.modules["readers_page"] = module = ModuleType("readers_page")  # for its dataclasses
     module.__file__ = str(path.absolute())
     try:
-        loader = SourceFileLoader(module.__name__, module.__file__)
-        exec(loader.source_to_code(path.read_bytes(), module.__file__), vars(module))
+        exec(compile(path.read_bytes(), module.__file__, "exec"), vars(module))
     except (Exception, SystemExit) as error:
-        lines = traceback.format_exception(error.with_traceback(_from_file(error, module.__file__)))
-        say("".join(lines), end="")
+        assert error.__traceback__
+        in_the_file = error.with_traceback(error.__traceback__.tb_next)
+        say("".join(traceback.format_exception(in_the_file)), end="")
         raise UserError(f"{path} cannot be imported, for the reason above") from None
     pages = (page for page in _pages() if vars(module).keys() & page.own_names)
     if not (stages := [stage for page in pages for stage in page.stages]):
         raise UserError(f"{path} has no page in it: name your class or function {_known_names()}")
-    return _checked(stages, vars(module), module.__file__, seed, time_limit or TIME_LIMIT)
-
-
-def _from_file(error: BaseException, file: str) -> Any:
-    trace = error.__traceback__
-    while trace and trace.tb_frame.f_code.co_filename != file:
-        trace = trace.tb_next
-    return trace
+    return _checked(
+        stages, _ReadersPage(vars(module), module.__file__), seed, time_limit or TIME_LIMIT
+    )
 
 
 def _root() -> Path:
@@ -159,19 +153,29 @@ def _known_names() -> str:
     return f"{', '.join(names)} or {last}" if names else last
 
 
-def _checked(
-    stages: list[Task], names: Mapping[str, Any], file: str | None, seed: int, time_limit: float
-) -> Report:
+def _checked(stages: list[Task], page: "_ReadersPage", seed: int, time_limit: float) -> Report:
+    """Run the stages' tests in this process, leave it as it was, and show how they went."""
     require("course")
-    passed, failures = run_stages(_root(), stages, names, file, seed, time_limit)
-    score = sum(
-        stage.points for stage, has_passed in zip(stages, passed, strict=True) if has_passed
-    )
-    titles = {stage.title: verdict for stage, verdict in zip(stages, passed, strict=True)}
-    report = Report(
-        score, sum(stage.points for stage in stages), titles, next(iter(failures), None)
-    )
-    say(f"{checklist(stages, passed)}\n\n{report.score:g} of {report.max_score:g} points.")
+    root, listener = _root(), _Listener(stages, time_limit)
+    arguments = [str(root / stage.selection) for stage in stages]
+    arguments += [f"--config-file={os.devnull}", f"--rootdir={root}", f"--confcutdir={root}"]
+    arguments += ["--noconftest", "--capture=no", "--tb=no", "-p", "in_process"]
+    for name in ("cacheprovider", "faulthandler", "debugging", "logging", "unraisableexception"):
+        arguments += ["-p", f"no:{name}"]
+    with _borrowed_process(root / "tests", seed), listener.watching():
+        plugin = import_module("in_process").Attempt(page, listener)
+        with redirect_stdout(io.StringIO()) as log:
+            import_module("pytest").main(arguments, [plugin])
+    if listener.was_interrupted:
+        raise KeyboardInterrupt
+    if listener.obstacle or not listener.begun:
+        raise RuntimeError(f"the tests could not be run:\n{log.getvalue()}") from listener.obstacle
+
+    verdicts = listener.verdicts()
+    passed = dict(zip((stage.title for stage in stages), verdicts, strict=True))
+    score = sum(stage.points for stage in compress(stages, verdicts))
+    report = Report(score, sum(stage.points for stage in stages), passed, listener.failure)
+    say(f"{checklist(stages, verdicts)}\n\n{report.score:g} of {report.max_score:g} points.")
     if report.failure:
         _show(report.failure)
     return report
@@ -179,13 +183,10 @@ def _checked(
 
 def _show(failure: Failure) -> None:
     say(f"\n{failure.stage}\n{textwrap.indent(failure.detail, '  ')}")
-    if prints := failure.prints.splitlines():
-        which = f"The last {LAST_PRINTS} lines that" if len(prints) > LAST_PRINTS else "What"
-        say(f"\n{which} it printed:\n" + textwrap.indent("\n".join(prints[-LAST_PRINTS:]), "  "))
+    if prints := failure.prints.splitlines()[-LAST_PRINTS:]:
+        say("\nThe last lines that it printed:\n" + textwrap.indent("\n".join(prints), "  "))
     if failure.trace:
-        say(
-            "\nThe ranks' last calls:" if len(failure.trace) > LAST_CALLS else "\nThe ranks' calls:"
-        )
+        say("\nThe ranks' last calls:")
         if "ipykernel" in sys.modules and sys.modules["IPython"].get_ipython():
             sys.modules["IPython.display"].display(failure.trace[-LAST_CALLS:])
         else:
@@ -198,35 +199,6 @@ class NotWritten(AttributeError):
 
 class Overrun(KeyboardInterrupt):
     """It stops a test that takes too much time or memory, as the reader's own Ctrl-C would."""
-
-
-def run_stages(
-    root: Path,
-    stages: Sequence[Task],
-    names: Mapping[str, Any],
-    file: str | None,
-    seed: int,
-    time_limit: float,
-) -> tuple[list[bool], list[Failure]]:
-    """Run the tests in this process, and leave it as it was.
-
-    Return whether each stage has passed, and the first failure of each that has not.
-    """
-    listener = _Listener(stages, time_limit)
-    arguments = [str(root / stage.selection) for stage in stages]
-    arguments += [f"--config-file={os.devnull}", f"--rootdir={root}", f"--confcutdir={root}"]
-    arguments += ["--noconftest", "--capture=no", "--tb=no", "-p", "in_process"]
-    for name in ("cacheprovider", "faulthandler", "debugging", "logging", "unraisableexception"):
-        arguments += ["-p", f"no:{name}"]
-    with _borrowed_process(root / "tests", seed), listener.watching():
-        plugin = import_module("in_process").Attempt(_ReadersPage(names, file), listener)
-        with redirect_stdout(io.StringIO()) as log:
-            import_module("pytest").main(arguments, [plugin])
-    if listener.was_interrupted:
-        raise KeyboardInterrupt
-    if listener.obstacle or not listener.begun:
-        raise RuntimeError(f"the tests could not be run:\n{log.getvalue()}") from listener.obstacle
-    return listener.verdicts(), listener.failures
 
 
 class _ReadersPage:
@@ -249,7 +221,7 @@ class _Listener:
         self._time_limit, self._deadline, self._overrun = time_limit, float("inf"), ""
         self._current, self._passed = "", Counter[str]()
         self.begun = Counter[str]()  # tests, by their stage's class
-        self.failures: list[Failure] = []
+        self.failure: Failure | None = None  # the first
         self.obstacle: BaseException | None = None
         self.was_interrupted = False
 
@@ -288,7 +260,8 @@ class _Listener:
             detail, prints, trace = str(inner), "", None
         elif is_blank(inner):
             detail, prints, trace = NOT_WRITTEN + where, "", None
-        self.failures.append(Failure(self._stages[self._current].title, detail, prints, trace))
+        title = self._stages[self._current].title
+        self.failure = self.failure or Failure(title, detail, prints, trace)
 
     @contextmanager
     def watching(self) -> Iterator[None]:

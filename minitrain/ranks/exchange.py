@@ -16,7 +16,7 @@ from minitrain.ranks.scheduler import Cancelled, Rank, Scheduler
 from minitrain.ranks.stacks import Line
 from minitrain.ranks.trace import Cell, Row, Trace, described
 
-# From the inputs of every rank of a group, to what goes into the outputs of each.
+# From the inputs of every rank of a group, to what goes into the outputs of each that has some.
 Combine = Callable[[list[list[Tensor]]], list[list[Tensor]]]
 
 
@@ -138,6 +138,7 @@ class Exchange:
                 refuse_freed(part.inputs)
             copy = partial(torch.clone, memory_format=torch.contiguous_format)
             results = combine([list(map(copy, part.inputs)) for part in parts])
+            results = [own if p.outputs else [] for p, own in zip(parts, results, strict=True)]
             fit = all(
                 (result.numel(), result.dtype) == (output.numel(), output.dtype)
                 for part, own in zip(parts, results, strict=True)

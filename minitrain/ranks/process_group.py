@@ -4,7 +4,7 @@ torch hands every call to a method of its group, and lets a backend of our own s
 """
 
 from collections.abc import Callable, Hashable, Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -17,6 +17,8 @@ from minitrain.ranks.exchange import Call, Combine, Exchange, Handle
 from minitrain.ranks.memory_checks import Mistake
 from minitrain.ranks.stacks import current_line
 from minitrain.ranks.trace import size_of
+
+PerRank = list[list[Tensor]]  # some tensors of each rank of a group
 
 REDUCTIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     **dict.fromkeys(["SUM", "AVG"], torch.add),
@@ -74,32 +76,22 @@ class SimulatedGroup(dist.ProcessGroup):
     def broadcast(self, tensors: list[Tensor], opts: Any) -> Handle:
         self._count("broadcast_", tensors)
         root, data = opts.rootRank, _in_memory_order(tensors)
-
-        def combine(inputs: list[list[Tensor]]) -> list[list[Tensor]]:
-            return [[] if rank == root else inputs[root] for rank in range(self.size())]
-
         details = f"of {_sizes(data)} from rank {self._members[root]}"
         sides = (data, []) if self.rank() == root else ([], data)
-        return self._start("broadcast", details, *sides, combine)
+        return self._start("broadcast", details, *sides, lambda all: [all[root]] * len(all))
 
     def allreduce(self, tensors: list[Tensor], opts: Any = None) -> Handle:
         self._count("allreduce_", tensors)
         data, op = _in_memory_order(tensors), _name_of(opts, tensors)
-
-        def combine(inputs: list[list[Tensor]]) -> list[list[Tensor]]:
-            return [_reduced(inputs, op)] * self.size()
-
-        return self._start("all_reduce", f"of {_sizes(data)}, by {op}", data, data, combine)
+        details = f"of {_sizes(data)}, by {op}"
+        return self._start("all_reduce", details, data, data, partial(_totals_for_all, op))
 
     def reduce(self, tensors: list[Tensor], opts: Any) -> Handle:
         self._count("reduce_", tensors)
         root, data, op = opts.rootRank, _in_memory_order(tensors), _name_of(opts, tensors)
-
-        def combine(inputs: list[list[Tensor]]) -> list[list[Tensor]]:
-            return [_reduced(inputs, op) if rank == root else [] for rank in range(self.size())]
-
         details = f"of {_sizes(data)} to rank {self._members[root]}, by {op}"
-        return self._start("reduce", details, data, data if self.rank() == root else [], combine)
+        outputs = data if self.rank() == root else []
+        return self._start("reduce", details, data, outputs, partial(_totals_for_all, op))
 
     def allgather(
         self, lists: list[list[Tensor]], tensors: list[Tensor], opts: Any = None
@@ -115,12 +107,8 @@ class SimulatedGroup(dist.ProcessGroup):
         self._count("gather_", tensors)
         root = opts.rootRank
         outputs = self._one_for_each("gather", lists[0], tensors[0]) if self.rank() == root else []
-
-        def combine(inputs: list[list[Tensor]]) -> list[list[Tensor]]:
-            return [[x for [x] in inputs] if rank == root else [] for rank in range(self.size())]
-
         details = f"of {_sizes(tensors)} to rank {self._members[root]}"
-        return self._start("gather", details, tensors, outputs, combine)
+        return self._start("gather", details, tensors, outputs, _gathered)
 
     def scatter(self, tensors: list[Tensor], lists: list[list[Tensor]], opts: Any) -> Handle:
         self._count("scatter_", lists)
@@ -173,30 +161,19 @@ class SimulatedGroup(dist.ProcessGroup):
 
     def _all_gather(self, outputs: list[Tensor], tensor: Tensor) -> Handle:
         self._one_for_each("all_gather", outputs, tensor)
-
-        def combine(inputs: list[list[Tensor]]) -> list[list[Tensor]]:
-            return [[x for [x] in inputs]] * self.size()
-
-        return self._start("all_gather", f"of {_sizes([tensor])}", [tensor], outputs, combine)
+        return self._start("all_gather", f"of {_sizes([tensor])}", [tensor], outputs, _gathered)
 
     def _reduce_scatter(self, output: Tensor, parts: list[Tensor], opts: Any) -> Handle:
         self._check_count("reduce_scatter", parts)
         self._check_alike("reduce_scatter", parts[self.rank()], output)
         op = _name_of(opts, parts)
-
-        def combine(inputs: list[list[Tensor]]) -> list[list[Tensor]]:
-            return [[total] for total in _reduced(inputs, op)]
-
-        return self._start(
-            "reduce_scatter", f"of {_sizes(parts)}, by {op}", parts, [output], combine
-        )
+        details = f"of {_sizes(parts)}, by {op}"
+        return self._start("reduce_scatter", details, parts, [output], partial(_a_total_each, op))
 
     def _all_to_all(self, outputs: list[Tensor], inputs: list[Tensor]) -> Handle:
         for side in outputs, inputs:
             self._check_count("all_to_all", side)
-        return self._start(
-            "all_to_all", "", inputs, outputs, lambda all: list(map(list, zip(*all, strict=True)))
-        )
+        return self._start("all_to_all", "", inputs, outputs, _transposed)
 
     def _message(self, name: str, tensors: list[Tensor], peer: int | None, tag: int) -> Handle:
         if peer is not None and (peer == self.rank() or not 0 <= peer < self.size()):
@@ -260,8 +237,24 @@ class SimulatedGroup(dist.ProcessGroup):
             )
 
 
-def _nothing(inputs: list[list[Tensor]]) -> list[list[Tensor]]:
+def _nothing(inputs: PerRank) -> PerRank:
     return inputs
+
+
+def _gathered(inputs: PerRank) -> PerRank:
+    return [[tensor for [tensor] in inputs]] * len(inputs)
+
+
+def _transposed(inputs: PerRank) -> PerRank:
+    return [list(column) for column in zip(*inputs, strict=True)]
+
+
+def _totals_for_all(op: str, inputs: PerRank) -> PerRank:
+    return [_reduced(inputs, op)] * len(inputs)
+
+
+def _a_total_each(op: str, inputs: PerRank) -> PerRank:
+    return [[total] for total in _reduced(inputs, op)]
 
 
 def _sizes(tensors: Sequence[Tensor]) -> str:
@@ -280,7 +273,7 @@ def _name_of(opts: Any, tensors: Sequence[Tensor]) -> str:
     return name
 
 
-def _reduced(inputs: list[list[Tensor]], op: str) -> list[Tensor]:
+def _reduced(inputs: PerRank, op: str) -> list[Tensor]:
     """Add up in rank order. On more than two ranks gloo has another order, and other last bits."""
     columns = zip(*inputs, strict=True)
     totals = [reduce(REDUCTIONS[op], (x.flatten() for x in column)) for column in columns]

@@ -10,7 +10,6 @@ import sys
 import threading
 import time
 import traceback
-from bdb import BdbQuit
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,11 +23,6 @@ from minitrain.common.files import ScratchFile
 from minitrain.errors import is_out_of_memory
 from minitrain.parallel.collectives import join_group
 from minitrain.ranks.stacks import Line, lines_of
-
-NO_DEBUGGER = (
-    "a debugger cannot stop in a real rank, which has no keyboard. Run the same function with "
-    "mt.simulate, where breakpoint() works, or use print"
-)
 
 
 class ReplyFiles(NamedTuple):
@@ -79,8 +73,6 @@ def serve() -> None:
             fn, args = pickle.loads(job.call)
             result = cloudpickle.dumps(fn(*args))
         except Exception as error:
-            if isinstance(error, BdbQuit):
-                error.add_note(NO_DEBUGGER)
             failure = Failure(
                 time.time(), traceback.format_exc(), lines_of(error), _system_error(error)
             )
@@ -93,7 +85,10 @@ def serve() -> None:
 
 
 def _refuse_breakpoint(*_: Any, **__: Any) -> NoReturn:
-    raise RuntimeError(NO_DEBUGGER)
+    raise RuntimeError(
+        "a debugger cannot stop in a real rank, which has no keyboard. Run the same function with "
+        "mt.simulate, where breakpoint() works, or use print"
+    )
 
 
 def _system_error(error: Exception) -> OSError | MemoryError | None:
