@@ -77,12 +77,12 @@ def test_a_stray_file_makes_a_class_one_submission_unless_it_is_said_to_be_a_bat
 
 def test_no_student_vanishes_and_none_stops_the_batch(minitrain):
     nested = b"[" * 100_000
-    files = {f"{name}/ledger.py": b"def broken(:" for name in ("ann", "build", ".bob")}
+    files = {f"{name}/ledger.py": b"def broken(:" for name in ("ann", "bob", "build")}
     write("in", files | {"ann/course.json": nested, "ledger.py": b"(", ".idea/notes.txt": b""})
     outcome = minitrain("course grade in --chapters 2")
-    assert set(marks()) == {"ann", "build", ".bob", "ledger.py"}
+    assert set(marks()) == {"ann", "bob", "ledger.py"}
     assert "ann/course.json is damaged" in marks()["ann"]["notes"]
-    assert "Passed over, as they hold no solution: .idea" in outcome.out
+    assert "Passed over, as no student has such a name: .idea, build" in outcome.out
 
 
 def test_the_notes_say_what_an_instructor_should_look_into(minitrain):
@@ -246,10 +246,7 @@ cli.main("course grade ada --chapters 2 --time-limit 20 --no-sandbox".split())
 
 @posix_only
 def test_an_autograder_that_runs_out_of_time_hands_in_what_it_has(minitrain, tmp_path):
-    assert (
-        "768 MB, and a timeout of 1 minutes"
-        in minitrain("course package --chapters 2 --minutes 1").out
-    )
+    assert "a timeout of 1 minutes" in minitrain("course package --chapters 2 --minutes 1").out
     with zipfile.ZipFile("autograder.zip") as archive:
         archive.extractall("autograder/source")
         script = archive.read("run_autograder")
@@ -269,9 +266,7 @@ def test_an_autograder_that_runs_out_of_time_hands_in_what_it_has(minitrain, tmp
     assert (right, "ran out of time" in cut_off) == ("passed", True)
 
 
-def test_the_package_asks_for_more_memory_and_time_where_it_needs_them(minitrain):
-    advice = minitrain("course package --chapters 7-9").out
-    assert "1.5 GB" in advice and "package again with --minutes 11" in advice
+def test_the_package_refuses_a_timeout_that_gradescope_does_not_offer(minitrain):
     assert "from 1 to 40" in minitrain("course package --out other.zip --minutes 41").err
 
 
