@@ -44,7 +44,7 @@ def test_the_part_of_a_page_that_came_solved_earns_nothing(minitrain):
     minitrain("course new ada --tasks 5.1")
     with open("ada/minitrain/simple/mixed_precision.py", "a") as page:
         page.write("\nclass MasterWeights: pass\n")
-    minitrain("course grade ada --tasks 4.1")
+    assert "did not set 4.1" in minitrain("course grade ada --tasks 4.1 5.1").out
     assert "so it came solved" in outputs("grades/results.json")[0]
 
 
@@ -96,7 +96,7 @@ def test_the_notes_say_what_an_instructor_should_look_into(minitrain):
     results = json.loads(Path("grades/results/bo/results.json").read_text())
     assert "same as the reference" in results.pop("extra_data")["notes"][0]
     assert "same as the reference" not in json.dumps(results) and "hw.rar" in results["output"]
-    assert "did not set 2.1 block_bytes" in minitrain("course grade ada --chapters 2 --out x").out
+    assert "a workspace for other tasks" in minitrain("course grade ada --chapters 2 --out x").out
 
 
 @posix_only
