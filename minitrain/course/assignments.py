@@ -11,10 +11,16 @@ from pathlib import Path
 from minitrain.course.catalogue import Task, choose
 from minitrain.course.cheating import Phrases, likeness, phrases_of
 from minitrain.course.marks import HIDDEN
-from minitrain.course.processes import in_parallel
 from minitrain.course.releases import History, Release, blob_id
-from minitrain.course.runner import Outcome, Settings, run_in_copy
-from minitrain.course.submissions import Submission, Upload, choose_files, read_upload, set_by
+from minitrain.course.runner import Outcome, Settings, first_failure, run_in_copy
+from minitrain.course.submissions import (
+    Submission,
+    Upload,
+    choose_files,
+    read_upload,
+    same_code,
+    set_by,
+)
 from minitrain.course.tree import Tree, reference_tree, with_blanks
 from minitrain.errors import UserError
 
@@ -94,6 +100,12 @@ def read_class(
                 "name the folder that they are in with --batch, or else pass --single"
             )
     usual, own = _assign(history, uploads, selection)
+    versions_of = cache(history.versions_of)
+
+    def is_ours(assignment: Assignment, file: str, content: bytes) -> bool:
+        is_the_reference = same_code(content, assignment.reference[file])
+        return is_the_reference or blob_id(content) in versions_of(file)
+
     students = []
     for name, upload in uploads.items():
         if isinstance(assignment := own[name], UserError):
@@ -101,7 +113,7 @@ def read_class(
             students.append(Student(name, usual, upload, Submission(problems=problems), {}))
             continue
         handed_out = assignment.as_handed_out(upload)
-        chosen = choose_files(upload, assignment.tasks, handed_out)
+        chosen = choose_files(upload, assignment.tasks, handed_out, partial(is_ours, assignment))
         students.append(Student(name, assignment, upload, chosen, handed_out))
     return usual, students
 
@@ -191,17 +203,14 @@ def read_private_tests(folder: Path | None, every_task: Sequence[Task]) -> Tree:
     return {places[file.name]: file.read_bytes() for file in files}
 
 
-def require_a_pass(name: str, reference: Tree, tasks: Sequence[Task], settings: Settings) -> None:
-    """Test a reference. If it fails, so would every student, and none could see why."""
-    work = [partial(run_in_copy, reference, task, settings) for task in tasks]
-    with in_parallel(work, settings.jobs) as outcomes:
-        for task, outcome in zip(tasks, outcomes, strict=True):
-            if not outcome.passed:
-                raise UserError(
-                    f"the reference of {name} fails {task.label} here ({outcome.in_one_line}): "
-                    "mend your private tests, install the versions in its constraints.txt, or "
-                    "raise --time-limit"
-                )
+def require_the_reference_to_pass(tree: Tree, tasks: Sequence[Task], settings: Settings) -> None:
+    """A mistake in a private test would cost every student points, and none could see why."""
+    tasks = [task for task in tasks if task.private_tests in tree]
+    if failure := first_failure(tree, tasks, settings):
+        task, outcome = failure
+        raise UserError(
+            f"the reference fails the private tests of {task.label}: {outcome.in_one_line}"
+        )
 
 
 def run_privately(tree: Tree, private_tests: Tree, task: Task, settings: Settings) -> Outcome:

@@ -106,17 +106,21 @@ def find_clone() -> Path:
 
 
 def listed_tasks(root: Path) -> list[Task]:
-    """Read each chapter's `tasks.toml`."""
+    lists = sorted(root.glob("chapters/*/tasks.toml"))
+    return [task for path in lists for task in tasks_in(path.parent.name, path.read_text("utf-8"))]
+
+
+def tasks_in(folder: str, toml: str) -> list[Task]:
     tasks = []
-    for path in sorted(root.glob("chapters/*/tasks.toml")):
-        try:
-            entries = tomllib.loads(path.read_text("utf-8")).get("task", [])
-            for position, entry in enumerate(entries, start=1):
-                bugs = [Bug(**bug) for bug in entry.pop("bug", [])]
-                place = {"folder": path.parent.name, "position": position}
-                tasks.append(Task.from_entry(entry | place | {"bugs": bugs}))
-        except (tomllib.TOMLDecodeError, TypeError) as error:
-            raise UserError(f"{path} cannot be read ({error}): see docs/teaching.md") from None
+    try:
+        for position, entry in enumerate(tomllib.loads(toml).get("task", []), start=1):
+            bugs = [Bug(**bug) for bug in entry.pop("bug", [])]
+            place = {"folder": folder, "position": position}
+            tasks.append(Task.from_entry(entry | place | {"bugs": bugs}))
+    except (tomllib.TOMLDecodeError, TypeError) as error:
+        raise UserError(
+            f"chapters/{folder}/tasks.toml cannot be read ({error}): see docs/teaching.md"
+        ) from None
     return tasks
 
 

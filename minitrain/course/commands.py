@@ -1,5 +1,6 @@
 """The `minitrain course` commands: their flags, and then what each does."""
 
+import math
 import textwrap
 import zipfile
 from collections.abc import Callable, Iterator, Sequence
@@ -9,10 +10,13 @@ from typing import Any, NamedTuple
 
 from minitrain.common.files import atomically
 from minitrain.common.terminal import say
-from minitrain.course import workspace
-from minitrain.course.assignments import read_private_tests, require_a_pass
+from minitrain.course import grading, workspace
+from minitrain.course.assignments import (
+    Selection,
+    read_private_tests,
+    require_the_reference_to_pass,
+)
 from minitrain.course.catalogue import Task, choose, counted, find_clone, load_tasks, numbers_of
-from minitrain.course.grading import GRADES, grade
 from minitrain.course.processes import in_parallel
 from minitrain.course.questions import write_sheets
 from minitrain.course.releases import graded_files, is_committed
@@ -35,46 +39,48 @@ SHARED: dict[str, tuple[Any, dict[str, Any]]] = {
 CHOOSING = ("chapters", "tasks")
 RUNNING = ("seed", "time_limit", "jobs")
 
-AUTOGRADER = Path("autograder.zip")
+GRADES, AUTOGRADER = Path("grades"), Path("autograder.zip")
+
 SCRIPTS = ("setup.sh", "run_autograder")  # what Gradescope looks for in the zip
 MINUTES, MOST_MINUTES = 10, 40  # Gradescope's default timeout, and its longest
+TASKS_PER_MINUTE = 2  # on its default half of a core, with time to spare
 
 KINDS = ("blanks", "solutions", "bugs")  # of the claims that `verify` proves
 
 
 def add_course_commands(subparsers: Any) -> None:
-    """Declare each command's flags. Its function gets those that were given."""
+    """Declare each command's flags. The function of its name gets those that were given."""
 
-    def add(name: str, command: Callable[..., Any], meaning: str, *flags: str) -> Any:
+    def add(command: Callable[..., Any], meaning: str, *flags: str) -> Any:
         description = f"{meaning[0].upper()}{meaning[1:]}."
-        parser = subparsers.add_parser(name, help=meaning, description=description)
+        parser = subparsers.add_parser(command.__name__, help=meaning, description=description)
         parser.set_defaults(command=command)
-        for flag in flags:
-            parser.add_flag(flag, SHARED[flag][0], **SHARED[flag][1])
+        for name in flags:
+            parser.add_flag(name, SHARED[name][0], **SHARED[name][1])
         return parser
 
-    parser = add("new", new, "write a workspace with blanks to fill in", *CHOOSING)
+    parser = add(new, "write a workspace with blanks to fill in", *CHOOSING)
     parser.add_argument("folder", type=Path, metavar="DIR", help="a new or empty folder")
     parser.add_argument(
         "--bug", nargs="?", const="", metavar="NAME", help="plant a bug, in place of the blanks"
     )
     parser.add_flag("seed", None, type=int, help="decides which bug (default: any)")
 
-    parser = add("check", check, "test the workspace that you are in, or a page's file", *RUNNING)
+    parser = add(check, "test the workspace that you are in, or a page's file", *RUNNING)
     several = "such as 4, 4.2, 4.1-4.3 or plan; or any one FILE.py"
     parser.add_argument("which", nargs="*", metavar="CHAPTER_OR_TASK", help=several)
 
-    parser = add("hint", workspace.hint, "show the next hint for a task")
+    parser = add(hint, "show the next hint for a task")
     parser.add_argument(
         "which", nargs="?", metavar="CHAPTER_OR_TASK", help="such as 4, 4.2 or plan"
     )
 
-    parser = add("questions", write_sheets, "write question sheets, and their keys", "chapters")
+    parser = add(questions, "write question sheets, and their keys", "chapters")
     parser.add_argument("folder", type=Path, metavar="DIR", help="a new or empty folder")
     parser.add_flag("students", 1, type=int, help="how many sheets, each with its own numbers")
     parser.add_flag("seed", None, type=int, help="decides the numbers (default: a secret one)")
 
-    parser = add("grade", grade, "score submissions", *RUNNING, "private")
+    parser = add(grade, "score submissions", *RUNNING, "private")
     parser.add_argument(
         "path", type=Path, metavar="PATH", help="a folder or zip, or a folder of them"
     )
@@ -93,12 +99,13 @@ def add_course_commands(subparsers: Any) -> None:
     form.add_argument("--single", const=True, help="PATH is one submission", **either)
     form.add_argument("--batch", const=False, help="PATH is a folder of them", **either)
 
-    flags = *CHOOSING, "seed", "time_limit", "private"
-    parser = add("package", package, "build Gradescope's autograder", *flags)
+    parser = add(
+        package, "build Gradescope's autograder", *CHOOSING, "seed", "time_limit", "private"
+    )
     parser.add_flag("minutes", MINUTES, type=int, help="the assignment's timeout")
     parser.add_flag("out", AUTOGRADER, type=Path, metavar="FILE", help="a new file")
 
-    parser = add("verify", verify, "prove that tests catch blanks and bugs", *CHOOSING, *RUNNING)
+    parser = add(verify, "prove that tests catch blanks and bugs", *CHOOSING, *RUNNING)
     parser.add_flag("only", None, choices=KINDS, help="one kind of claim")
 
 
@@ -133,6 +140,33 @@ def check(which: Sequence[str] = (), **flags: Any) -> int:
     return 0 if report.score == report.max_score else 1
 
 
+def hint(which: str | None = None) -> None:
+    workspace.hint(which)
+
+
+def questions(
+    folder: Path, chapters: str | None = None, students: int = 1, seed: int | None = None
+) -> None:
+    write_sheets(find_clone(), folder, chapters, students, seed)
+
+
+def grade(
+    path: Path,
+    out: Path = GRADES,
+    chapters: str | None = None,
+    tasks: Sequence[str] = (),
+    release: str | None = None,
+    no_sandbox: bool = False,
+    single: bool | None = None,
+    results: Path | None = None,
+    private: Path | None = None,
+    **flags: Any,
+) -> None:
+    selection = Selection(chapters, tasks, release, private)
+    settings = Settings(sandbox=not no_sandbox, **flags)
+    grading.grade(find_clone(), path, out, single, selection, settings, results)
+
+
 def package(
     out: Path = AUTOGRADER,
     chapters: str | None = None,
@@ -152,11 +186,12 @@ def package(
     tree |= read_files(clone, [clone / "README.md"])  # which pip wants
     options = f"--tasks {numbers_of(chosen)} --seed {settings.seed}"
     options += f" --time-limit {settings.time_limit:g}"
-    private_tests = read_private_tests(private, load_tasks(clone))
-    if own := [task for task in chosen if task.private_tests in private_tests]:
-        require_a_pass("this clone", tree | private_tests, own, settings)
+    if private_tests := read_private_tests(private, load_tasks(clone)):
+        require_the_reference_to_pass(tree | private_tests, chosen, settings)
+        own = [task for task in chosen if task.private_tests in private_tests]
         tree |= {f"private/test_{task.name}.py": private_tests[task.private_tests] for task in own}
-        options += " --private private"
+        if own:
+            options += " --private private"
     tree |= {name: template(name, flags=options, seconds=60 * minutes - 30) for name in SCRIPTS}
 
     out.parent.mkdir(parents=True, exist_ok=True)
@@ -167,10 +202,18 @@ def package(
             member.external_attr = (0o100755 if name in SCRIPTS else 0o100644) << 16
             archive.writestr(member, content, zipfile.ZIP_DEFLATED)
     say(f"Upload {out} as the autograder. It holds the reference, so keep it from students.")
-    say(
-        f"Under Autograder Settings, choose 1.5 GB of memory, and a timeout of {minutes} minutes. "
-        f"Allow half a minute for each task, of which there are {len(chosen)}."
-    )
+    say(_gradescope_settings(clone, chosen, minutes))
+
+
+def _gradescope_settings(clone: Path, tasks: Sequence[Task], minutes: int) -> str:
+    """Say what to choose under the assignment's Autograder Settings."""
+    has_ranks = any(b"on_ranks" in (clone / task.tests).read_bytes() for task in tasks)
+    memory = "1.5 GB, as ranks fill most of the default" if has_ranks else "the default of 768 MB"
+    advice = f"Under Autograder Settings, choose {memory}, and a timeout of {minutes} minutes."
+    if (needed := math.ceil(len(tasks) / TASKS_PER_MINUTE)) > minutes:
+        remedy = f"--minutes {needed}" if needed <= MOST_MINUTES else "fewer --tasks"
+        advice += f" That may be too short for {len(tasks)} tasks: package again with {remedy}."
+    return advice
 
 
 class Claim(NamedTuple):

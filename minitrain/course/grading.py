@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from minitrain.common.terminal import say
 from minitrain.course import sandbox
@@ -14,59 +13,50 @@ from minitrain.course.assignments import (
     Selection,
     Student,
     read_class,
-    require_a_pass,
+    require_the_reference_to_pass,
     run_privately,
 )
-from minitrain.course.catalogue import Task, counted, find_clone, numbers_of
+from minitrain.course.catalogue import Task, counted, numbers_of
 from minitrain.course.cheating import ALIKE, likeness
 from minitrain.course.marks import Marks, Spreadsheet, one_line, write_results
 from minitrain.course.processes import in_parallel
 from minitrain.course.releases import History
-from minitrain.course.runner import Outcome, Settings, run_in_copy
+from minitrain.course.runner import Outcome, Settings, first_failure, run_in_copy
 from minitrain.course.submissions import list_submissions, same_code
 from minitrain.course.tree import find_definition, require_vacant, scratch_folder
 from minitrain.errors import UserError
 
-GRADES = Path("grades")
 NOT_REACHED = Outcome(
     "stopped", "Grading ended before this task did: it ran out of time or memory."
 )
 
 
 def grade(
+    clone: Path,
     path: Path,
-    out: Path = GRADES,
-    chapters: str | None = None,
-    tasks: Sequence[str] = (),
-    release: str | None = None,
-    no_sandbox: bool = False,
-    single: bool | None = None,
-    results: Path | None = None,
-    private: Path | None = None,
-    **flags: Any,
+    out: Path,
+    single: bool | None,
+    selection: Selection,
+    settings: Settings,
+    results_file: Path | None = None,
 ) -> None:
     """Grade what is in `path`, and write grades.csv and each student's results into `out`."""
-    selection = Selection(chapters, tasks, release, private)
-    settings, clone = Settings(sandbox=not no_sandbox, **flags), find_clone()
     require_vacant(out, "--out")
-    if results and results.is_dir():
-        raise UserError(f"--results {results} is a folder: name a file")
+    if results_file and results_file.is_dir():
+        raise UserError(f"--results {results_file} is a folder: name a file")
     with scratch_folder() as scratch:
         history = History(clone, scratch)
-        known = history.named(release)
+        known = history.named(selection.release)
         roster = list_submissions(path, {task.file for task in known.tasks}, single)
-        if results and len(roster) > 1:
+        if results_file and len(roster) > 1:
             raise UserError(f"--results is for one submission, and {path} has several: omit it")
         usual, students = read_class(history, roster, selection, must_be_one=single is None)
         assignments = list(dict.fromkeys([usual, *(student.assignment for student in students)]))
         if settings.sandbox:
             sandbox.require()
-        if not results:  # an autograder has no time to spare, and `package` has seen to it
+        if not results_file:  # an autograder has no time to spare, and `package` has seen to it
             for each in assignments:
-                # What can fail is a private test, or a release that needs other libraries.
-                tree, is_old = each.reference | each.private_tests, each.release != history.present
-                in_doubt = [task for task in each.tasks if is_old or task.private_tests in tree]
-                require_a_pass(each.release.name, tree, in_doubt, settings)
+                _test_the_reference(each, settings, is_present=each.release is history.present)
 
         count = counted(len(roster), "submission")
         say(f"Grading {count} on {numbers_of(usual.tasks)} of {usual.release.name}.")
@@ -82,17 +72,33 @@ def grade(
             for student in students:
                 folder = out if alone else out / "results" / student.name
                 shown = _remarks(student)
-                notes = [*_oddities(student, usual), *_copies(student, students)]
-                file = results or folder / "results.json"
-                marks = _collect(student.assignment.tasks, outcomes, file, shown, notes)
-                say(sheet.add(student.name, marks, shown + notes))
+                private = [*_oddities(student, usual), *_copies(student, students)]
+                file = results_file or folder / "results.json"
+                marks = _collect(student.assignment.tasks, outcomes, file, shown, private)
+                say(sheet.add(student.name, marks, shown + private))
     say(f"The marks are in {sheet.file}")
+
+
+def _test_the_reference(assignment: Assignment, settings: Settings, is_present: bool) -> None:
+    """If the reference itself fails, so would everybody, and none could see why."""
+    tree, tasks = assignment.reference, assignment.tasks
+    # Another release may need libraries that are not installed.
+    if not is_present and (failure := first_failure(tree, tasks, settings)):
+        task, outcome = failure
+        remedy = "install the versions in its constraints.txt"
+        if outcome.ran_out_of_time:
+            remedy = "raise --time-limit"
+        raise UserError(
+            f"the reference of {assignment.release.name} fails {task.label} here "
+            f"({outcome.in_one_line}): {remedy}"
+        )
+    require_the_reference_to_pass(tree | assignment.private_tests, tasks, settings)
 
 
 def _name_what_is_passed_over(path: Path, roster: dict[str, list[Path]]) -> None:
     taken = {each for paths in roster.values() for each in paths}
     if others := [one_line(each.name) for each in sorted(path.iterdir()) if each not in taken]:
-        say(f"Passed over, as no student has such a name: {', '.join(others)}")
+        say(f"Passed over, as they hold no solution: {', '.join(others)}")
 
 
 def _outcome(student: Student, task: Task, settings: Settings) -> Outcome:
@@ -153,6 +159,8 @@ def _oddities(student: Student, usual: Assignment) -> Iterator[str]:
     release = student.assignment.release
     if release is not usual.release:
         yield f"Of another release: graded by {release.name}, not {usual.release.name}."
+    elif not all(map(release.may_have_made, student.upload.manifests.values())):
+        yield f"It has a workspace of another release, and was graded by {release.name}."
     tasks = [task for task in student.assignment.tasks if task.file in student.submission.files]
     if unset := [task.label for task in tasks if student.was_not_set(task)]:
         yield f"Its workspace did not set {', '.join(unset)}."

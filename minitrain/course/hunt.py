@@ -14,7 +14,7 @@ from functools import cache, partial
 from typing import Any, NamedTuple
 
 from minitrain.course.catalogue import Bug, Task
-from minitrain.course.processes import run_limited
+from minitrain.course.processes import Pace, run_limited
 from minitrain.course.runner import WAITS, last_error
 from minitrain.course.tree import Tree, scratch_folder, template, with_bug, write_tree
 from minitrain.errors import UserError
@@ -93,7 +93,9 @@ def observe(tree: Tree, trial: str) -> Run:
         write_tree(tree, folder)
         (log := folder / "log").touch()
         own = {"PYTHONPATH": str(folder), "TMPDIR": str(folder), "OMP_NUM_THREADS": "1"}
-        limit = run_limited(RUN, [trial, str(log)], folder, os.environ | own, SECONDS)
+        limit = run_limited(
+            RUN, [trial, str(log)], folder, os.environ | own, SECONDS, Pace(SECONDS)
+        )
         lines: list[Any] = list(map(json.loads, log.read_text(encoding="utf-8").splitlines()))
     error, bad_end = "".join(line.get("error", "") for line in lines), ""
     if limit or any(sign in error for sign in WAITS):

@@ -10,6 +10,7 @@ import statistics
 import sys
 import threading
 import time
+import uuid
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -22,7 +23,7 @@ from typing import Any, NamedTuple, TypeVar
 import psutil
 
 from minitrain.course.sandbox import start_confined
-from minitrain.ranks.forks import Streams, fork_server, start_python
+from minitrain.ranks.forks import Process, Streams, fork_server, start_python
 
 # For telling a slow solution from a slow machine.
 PAUSE = 3  # seconds between two looks that should have been a tenth of a second apart
@@ -34,6 +35,7 @@ T = TypeVar("T")
 
 MEMORY_LIMIT = 4 * 10**9  # bytes, in any one process; a correct solution needs a tenth of that
 PROCESS_LIMIT = 100  # the ranks of a correct solution need a quarter of that
+MARK = "MINITRAIN_RUN"  # a variable that all the processes of one run inherit
 
 _interrupted = threading.Event()
 
@@ -58,9 +60,9 @@ class Pace:
         self.paused |= time.time() - self.last_look > PAUSE
         self.last_look = time.time()
 
+    @property
     def allowance(self) -> float | None:
-        """Return the factor for the time limit of a second try, or None if the first was fair."""
-        self.look()
+        """The factor for the time limit of a second try, or None if the first one was fair."""
         slowdown = statistics.median(self.slowdowns or [1])
         return min(max(slowdown, 1), SLOWEST) if self.paused or slowdown > BUSY else None
 
@@ -79,25 +81,25 @@ def run_limited(
     folder: Path,
     environment: dict[str, str],
     seconds: float,
+    pace: Pace,
     streams: Streams | None = None,
     confined: bool = False,
-    pace: Pace | None = None,
 ) -> str | None:
     """Run Python code, and say which limit stopped it, if one did.
 
     Without `streams`, its output is thrown away.
     """
+    mark = uuid.uuid4().hex
     start = start_confined if confined else partial(start_python, own_session=True)
     with open(os.devnull, "r+b") as nowhere:
         streams = streams or (nowhere.fileno(),) * 3
-        process = start(code, arguments, environment, streams, folder)
+        process = start(code, arguments, environment | {MARK: mark}, streams, folder)
     deadline = time.monotonic() + seconds
     try:
         while process.poll() is None:
             if _interrupted.wait(0.1):
                 return "an interruption"
-            if pace:
-                pace.look()
+            pace.look()
             if time.monotonic() > deadline:
                 return "time"
             sizes = _memory_of_each(process.pid)
@@ -105,14 +107,10 @@ def run_limited(
                 return "memory"
             if len(sizes) > PROCESS_LIMIT:
                 return "processes"
+        pace.look()
         return None
     finally:
-        # On Linux the fork server then ends all that it has started, even outside its group.
-        if sys.platform != "win32":
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(process.pid, signal.SIGKILL)
-        process.kill()
-        process.wait()
+        _kill_all(process, mark)
 
 
 @contextmanager
@@ -149,6 +147,27 @@ def _memory_of_each(pid: int) -> list[int]:
             with suppress(psutil.Error):
                 sizes.append(each.memory_info().rss)
     return sizes
+
+
+def _kill_all(process: Process, mark: str) -> None:
+    if sys.platform != "win32":
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, signal.SIGKILL)
+    process.kill()
+    process.wait()
+    # The fork server ends all that a fork has started. Without the server, a process that has left
+    # the group and lost its parent is found by our mark in its environment.
+    while strays := [each for each in psutil.process_iter() if _has_mark(each, mark)]:
+        for stray in strays:
+            with suppress(psutil.Error):
+                stray.kill()
+        time.sleep(0.05)
+
+
+def _has_mark(process: psutil.Process, mark: str) -> bool:
+    with suppress(psutil.Error, OSError, SystemError):  # the last is psutil's, on macOS
+        return process.environ().get(MARK) == mark
+    return False
 
 
 class Failure(NamedTuple):

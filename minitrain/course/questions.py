@@ -14,7 +14,7 @@ from random import Random
 from typing import Any
 
 from minitrain.common.terminal import say
-from minitrain.course.catalogue import chosen_chapters, find_clone
+from minitrain.course.catalogue import chosen_chapters
 from minitrain.course.tree import Tree, require_vacant, template, write_tree
 from minitrain.errors import UserError
 from minitrain.ranks.forks import fork_server
@@ -58,7 +58,7 @@ class Question:
 
 
 def write_sheets(
-    folder: Path, chapters: str | None = None, students: int = 1, seed: int | None = None
+    clone: Path, folder: Path, chapters: str | None, students: int, seed: int | None
 ) -> None:
     """A sheet depends only on the seed and its own number, so a class can grow later."""
     if not 1 <= students <= MOST_STUDENTS:
@@ -66,7 +66,7 @@ def write_sheets(
     require_vacant(folder)
     # The questions are public, so a seed that everyone knows would give the keys away.
     seed = secrets.randbelow(10**12) if seed is None else seed
-    makers = load_questions(find_clone(), chapters)
+    makers = load_questions(clone, chapters)
     say(f"The seed is {seed}. Keep it from students, and give it as --seed to get these again.")
     with fork_server():
         for student in range(1, students + 1):

@@ -8,6 +8,7 @@ import io
 import re
 import subprocess
 import zipfile
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -15,8 +16,8 @@ from hashlib import sha1, sha256
 from pathlib import Path
 from typing import Any
 
-from minitrain.course.catalogue import Task, load_tasks
-from minitrain.course.tree import Tree, read_files
+from minitrain.course.catalogue import Task, load_tasks, tasks_in
+from minitrain.course.tree import Tree, cut, read_files
 from minitrain.errors import UserError
 
 Listing = dict[str, str]  # the id of each file's content, by the file's path
@@ -38,6 +39,17 @@ class Release:
     name: str
     root: Path  # a folder with its files
     tasks: list[Task]
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return _fingerprint_on_disk(self.root)
+
+    def may_have_made(self, manifest: dict[str, Any]) -> bool:
+        """A quick test, for when the instructor has named the release."""
+        if isinstance(record := manifest.get("release"), dict):
+            return record.get("fingerprint") == self.fingerprint
+        source = (self.root / FORMAT_FILE).read_text(encoding="utf-8")
+        return "format" not in manifest or _writes(source, manifest["format"])
 
 
 def graded_files(root: Path) -> Tree:
@@ -66,7 +78,6 @@ class History:
     def __init__(self, clone: Path, scratch: Path) -> None:
         self.clone, self.scratch = clone, scratch
         self.present = Release("this clone", clone, load_tasks(clone))
-        self._present_fingerprint = _fingerprint_on_disk(clone)
         self._release = cache(self._unpack)
 
     def named(self, name: str | None) -> Release:
@@ -93,22 +104,22 @@ class History:
         """
         if manifest["format"] in USUAL_COMMIT:
             commit = USUAL_COMMIT[manifest["format"]]
-            if found := self._likeliest_commit(manifest["format"], contents):
+            if found := self._likeliest_commit(manifest, contents):
                 return self._release(found)
         else:
             commit, fingerprint = (manifest["release"][key] for key in ("commit", "fingerprint"))
-            if fingerprint == self._present_fingerprint:
+            if fingerprint == self.present.fingerprint:
                 return self.present
             # If the clone had changes that were committed later, another commit has those files.
             for each in sorted(self._commits, key=lambda each: each != commit):
                 if _fingerprint(_listing(self.clone, each)) == fingerprint:
                     return self._release(each)
-        name = commit if re.fullmatch("[0-9a-f]{7,64}", str(commit)) else "its commit"
-        raise UserError(
-            "no commit of this clone has the files that the workspace was made from: fetch the "
-            f"whole history, or check out {name} with any changes that it had then and grade "
-            "there, or name another version with --release"
-        )
+        raise UserError(self._how_to_get(commit))
+
+    def versions_of(self, file: str) -> set[str]:
+        """Return the `blob_id` of everything that this file has ever been."""
+        log = _git(self.clone, "log", "--all", "--format=", "--raw", "--no-abbrev", "--", file)
+        return set(re.findall(r"\b[0-9a-f]{40}\b", log.decode()))
 
     @cached_property
     def _commits(self) -> list[str]:
@@ -119,15 +130,47 @@ class History:
             z.extractall(root := self.scratch / commit)
         return Release(f"commit {commit[:7]}", root, load_tasks(root))
 
-    def _likeliest_commit(self, format: int, contents: set[str]) -> str | None:
-        """Among the commits that write this format, find the one with most of these files."""
+    def _likeliest_commit(self, manifest: dict[str, Any], contents: set[str]) -> str | None:
+        """Find the commit that has the manifest's tasks, and most else in common with it."""
+        wanted = [Task.from_entry(entry) for entry in manifest["tasks"]]
         likeness = {}
         for commit in self._commits:
             listing = _listing(self.clone, commit)
-            if f"FORMAT = {format}" in _text(self.clone, listing.get(FORMAT_FILE)).splitlines():
-                is_usual = commit.startswith(USUAL_COMMIT[format])
-                likeness[commit] = len(contents.intersection(listing.values())), is_usual
+            if not _writes(_text(self.clone, listing.get(FORMAT_FILE)), manifest["format"]):
+                continue
+            known = self._tasks_of(listing, {task.folder for task in wanted})
+            if any(task.label not in known for task in wanted):
+                continue
+            tasks = [known[task.label] for task in wanted]
+            likeness[commit] = (
+                sum(_wording(a) == _wording(b) for a, b in zip(tasks, wanted, strict=True)),
+                len(self._blanks_of(listing, tasks) & set(manifest["untouched"].values())),
+                len(contents.intersection(listing.values())),
+                commit.startswith(USUAL_COMMIT[manifest["format"]]),
+            )
         return max(likeness, key=lambda commit: likeness[commit], default=None)
+
+    def _tasks_of(self, listing: Listing, folders: Iterable[str]) -> dict[str, Task]:
+        lists = {folder: listing.get(f"chapters/{folder}/tasks.toml") for folder in folders}
+        return {t.label: t for f, blob in lists.items() for t in _tasks(self.clone, f, blob)}
+
+    def _blanks_of(self, listing: Listing, tasks: list[Task]) -> set[str]:
+        """Return the checksums that a workspace with these tasks has for its untouched files."""
+        return {
+            _blank(self.clone, listing.get(file), tuple(t for t in tasks if t.file == file))
+            for file in {task.file for task in tasks}
+        }
+
+    def _how_to_get(self, commit: Any) -> str:
+        if not re.fullmatch("[0-9a-f]{7,64}", str(commit)):
+            origin, remedy = "a copy of minitrain that had no history", "grade in that copy"
+        elif any(each.startswith(str(commit)) for each in self._commits):
+            origin = f"commit {str(commit)[:7]} with changes that are in no commit"
+            remedy = "grade in the clone that has them"
+        else:
+            origin = f"commit {commit}, which this clone's history lacks"
+            remedy = f"fetch the whole history, or check out {commit} and grade there"
+        return f"the workspace is from {origin}: {remedy}, or name another version with --release"
 
 
 def record_of(clone: Path) -> ReleaseRecord:
@@ -139,6 +182,14 @@ def record_of(clone: Path) -> ReleaseRecord:
 def is_committed(clone: Path, record: ReleaseRecord) -> bool:
     """Say whether this release's files can be found again, once the clone has changed."""
     return record["fingerprint"] == _fingerprint(_listing(clone, record["commit"] or "HEAD"))
+
+
+def _writes(source: str, format: Any) -> bool:
+    return f"FORMAT = {format}" in source.splitlines()
+
+
+def _wording(task: Task) -> tuple[Any, ...]:
+    return task.statement, task.points, task.blanks, task.stages
 
 
 def _git(clone: Path, *arguments: str) -> bytes:
@@ -162,3 +213,17 @@ def _listing(clone: Path, commit: str) -> Listing:
 @cache
 def _text(clone: Path, blob: str | None) -> str:
     return _git(clone, "cat-file", "blob", blob).decode() if blob else ""
+
+
+@cache
+def _tasks(clone: Path, folder: str, blob: str | None) -> list[Task]:
+    with suppress(UserError):  # a commit from the middle of a change
+        return tasks_in(folder, _text(clone, blob))
+    return []
+
+
+@cache
+def _blank(clone: Path, blob: str | None, tasks: tuple[Task, ...]) -> str:
+    with suppress(UserError, SyntaxError, IndexError):
+        return sha256(cut(_text(clone, blob), tasks).encode()).hexdigest()
+    return ""

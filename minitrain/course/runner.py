@@ -3,8 +3,10 @@
 import math
 import os
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -14,12 +16,19 @@ from minitrain.common.extras import require
 from minitrain.course import sandbox
 from minitrain.course.catalogue import Task
 from minitrain.course.cheating import notes_on
-from minitrain.course.processes import MEMORY_LIMIT, PROCESS_LIMIT, Pace, listening, run_limited
+from minitrain.course.processes import (
+    MEMORY_LIMIT,
+    PROCESS_LIMIT,
+    Pace,
+    in_parallel,
+    listening,
+    run_limited,
+)
 from minitrain.course.testbed import IMPORT_TESTBED
 from minitrain.course.tree import BLANK_ERROR, MISSING_NAME, Tree, scratch_folder, write_tree
 from minitrain.errors import UserError
 
-DAY = 86_400  # seconds
+TRIES, DAY = 3, 86_400
 PYTEST = f"{IMPORT_TESTBED}from testbed import reporter; reporter.main()"
 LONGEST_SOURCE = 1 << 20  # characters
 FRAME = re.compile(r'File ".*[\\/](minitrain[\\/][\w\\/]+\.py)", line (\d{1,9})')
@@ -86,20 +95,37 @@ def run_in_copy(tree: Tree, task: Task, settings: Settings) -> Outcome:
     return replace(outcome, notes=notes_on(tree, task.file) + outcome.notes)
 
 
+def first_failure(
+    tree: Tree, tasks: Sequence[Task], settings: Settings
+) -> tuple[Task, Outcome] | None:
+    """Test one tree on several tasks, and stop at the first that it does not pass."""
+    if not tasks:
+        return None
+    work = [partial(run_in_copy, tree, task, settings) for task in tasks]
+    with in_parallel(work, settings.jobs) as outcomes:
+        pairs = zip(tasks, outcomes, strict=True)
+        return next(((task, outcome) for task, outcome in pairs if not outcome.passed), None)
+
+
 def run_task(root: Path, task: Task, settings: Settings) -> Outcome:
     """Test a task in the folder `root`.
 
-    If time runs out while the machine sleeps or is busy, try once more, with a limit to match.
+    If time runs out while the machine sleeps or is busy, try again with a limit to match.
     """
-    pace = Pace(quiet=settings.time_limit / 8)
-    outcome = _run_once(root, task, settings, pace)
-    if outcome.ran_out_of_time and (factor := pace.allowance()):
-        fair = math.ceil(min(settings.time_limit * factor, DAY))
-        return _run_once(root, task, replace(settings, time_limit=fair))
+    limited = settings
+    for _ in range(TRIES):
+        pace = Pace(quiet=limited.time_limit / 8)
+        outcome = _run_once(root, task, limited, pace)
+        if not (outcome.ran_out_of_time and pace.allowance):
+            break
+        fair = min(settings.time_limit * pace.allowance, DAY)
+        if not pace.paused and fair < 1.5 * limited.time_limit:  # it has had about that already
+            break
+        limited = replace(settings, time_limit=math.ceil(fair))
     return outcome
 
 
-def _run_once(root: Path, task: Task, settings: Settings, pace: Pace | None = None) -> Outcome:
+def _run_once(root: Path, task: Task, settings: Settings, pace: Pace) -> Outcome:
     """A task passes only on word that all its tests did. An exit status of 0 proves nothing."""
     private = [task.private_tests] if (root / task.private_tests).is_file() else []
     flags = [task.selection, *private, "-x", "--capture=no", "--tb=no"]
@@ -109,7 +135,7 @@ def _run_once(root: Path, task: Task, settings: Settings, pace: Pace | None = No
     with scratch_folder() as scratch, listening() as (streams, verdict):
         environment = _environment(str(root), str(scratch), task, settings)
         limit = run_limited(
-            PYTEST, flags, root, environment, seconds, streams, settings.sandbox, pace
+            PYTEST, flags, root, environment, seconds, pace, streams, settings.sandbox
         )
     if settings.sandbox and not verdict.has_started:  # none of the student's code has run
         raise sandbox.unavailable(verdict.stack)

@@ -8,9 +8,11 @@ import io
 import json
 import os
 import re
+import tokenize
 import zipfile
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path, PurePosixPath
@@ -53,7 +55,12 @@ def list_submissions(
     if not path.exists():
         raise UserError(f"{path} does not exist: name a submission, or a folder of them")
     everything = [] if single or path.is_file() else sorted(path.iterdir())
-    children = [child for child in everything if not _is_junk(child.name)]
+    # Inside a submission "build" and ".bob" are clutter, but up here they may be students.
+    children = [
+        child
+        for child in everything
+        if not _is_junk(child.name) or _may_be_a_student(child, wanted)
+    ]
     if single is None:
         single = path.is_file() or _looks_like_one(children, wanted)
     if single:
@@ -79,13 +86,19 @@ def _looks_like_one(children: list[Path], wanted: Collection[str]) -> bool:
     own = {_plain_name(child.name) for child in children if not _student_in(child.name)}
     if own & {MANIFEST, *(part for file in wanted for part in file.split("/")[:-1])}:
         return True
-    names = _file_names(wanted)
-    if own.isdisjoint(names):
+    if own.isdisjoint(_file_names(wanted)):
         return False
     bundles = [child for child in children if child.is_dir() or _is_zip(child)]
-    return len(bundles) < 2 or not any(
-        _plain_name(place.name) in names for each in bundles for place in read_upload([each]).found
-    )
+    return len(bundles) < 2 or not any(_has_a_solution(each, wanted) for each in bundles)
+
+
+def _may_be_a_student(path: Path, wanted: Collection[str]) -> bool:
+    return path.name not in ("__MACOSX", ".git") and _has_a_solution(path, wanted)
+
+
+def _has_a_solution(path: Path, wanted: Collection[str]) -> bool:
+    names = _file_names(wanted)
+    return bool(_read_packed([path], lambda name: _plain_name(name) in names)[0])
 
 
 def _file_names(wanted: Collection[str]) -> set[str]:
@@ -115,10 +128,10 @@ def _name_of(path: Path) -> str:
 class Upload:
     """Every file of a student's that could be a solution."""
 
-    found: Found = field(default_factory=dict)  # its manifests and Python files
-    manifests: dict[PurePosixPath, dict[str, Any]] = field(default_factory=dict)  # by their folder
-    unreadable: list[str] = field(default_factory=list)  # a sentence on each such file
-    damaged: list[str] = field(default_factory=list)  # and on each such manifest
+    found: Found
+    unreadable: list[str]
+    manifests: dict[PurePosixPath, dict[str, Any]]  # by their workspace's folder
+    damaged: list[str]  # a sentence on each workspace whose tasks could not be read
 
     @property
     def workspaces(self) -> dict[PurePosixPath, set[str]]:
@@ -147,21 +160,19 @@ class Submission:
 
 def read_upload(paths: Sequence[Path]) -> Upload:
     """Read every manifest and Python file. Which of them are solutions depends on the release."""
-    upload = Upload()
-    reader = _Reader(upload)
-    try:
-        for path in paths:
-            reader.read_all(_on_disk(path))
-    except _TooMuchError:
-        refusal = f"It was refused: it unpacks to more than {LARGEST_TOTAL:,} bytes in all."
-        return Upload(unreadable=[refusal])
-    for place in (place for place in upload.found if _plain_name(place.name) == MANIFEST):
+
+    def is_wanted(name: str) -> bool:
+        return _plain_name(name) == MANIFEST or name.lower().endswith(".py")
+
+    found, unreadable = _read_packed(paths, is_wanted)
+    manifests, damaged = {}, []
+    for place in (place for place in found if _plain_name(place.name) == MANIFEST):
         try:
-            set_by(manifest := json.loads(upload.found[place]))
-            upload.manifests[place.parent] = manifest
+            set_by(manifest := json.loads(found[place]))
+            manifests[place.parent] = manifest
         except (ValueError, KeyError, TypeError, RecursionError):
-            upload.damaged.append(f"{place} is damaged, and was passed over.")
-    return upload
+            damaged.append(f"{place} is damaged, and was passed over.")
+    return Upload(found, unreadable, manifests, damaged)
 
 
 def set_by(manifest: dict[str, Any]) -> set[str]:
@@ -169,17 +180,23 @@ def set_by(manifest: dict[str, Any]) -> set[str]:
     return {task["name"] for task in manifest["tasks"]}
 
 
-def choose_files(upload: Upload, tasks: Sequence[Task], handed_out: Tree) -> Submission:
-    """Find the student's version of each task's file."""
+def choose_files(
+    upload: Upload,
+    tasks: Sequence[Task],
+    handed_out: Tree,
+    is_ours: Callable[[str, bytes], bool],
+) -> Submission:
+    """Find the student's version of each task's file. `is_ours` knows the reference's files."""
     submission, found = Submission(), upload.found
     for file in dict.fromkeys(task.file for task in tasks):
         copies = [place for place in found if _could_be(file, place, found[place], handed_out)]
         own = {task.name for task in tasks if task.file == file}
         # Last week's workspace has the reference's answers to this week's tasks.
         eligible = [place for place in copies if not upload.is_for_other_tasks(place, own)]
+        eligible = eligible or [place for place in copies if not is_ours(file, found[place])]
         best = _likeliest(PurePosixPath(file), handed_out[file], eligible, found)
         if len({found[place] for place in best}) == 1:
-            submission.files[file] = found[best[0]]
+            submission.files[file] = _importable(found[best[0]])
             if others := [place for place in eligible if found[place] != found[best[0]]]:
                 submission.doubts[file] = f"Graded {best[0]}, and not {_some(others)}."
         elif best:
@@ -206,7 +223,7 @@ def _could_be(file: str, place: PurePosixPath, content: bytes, package: Tree) ->
         return True
     if place.parent.name in folders:
         return place.parent.name == PurePosixPath(file).parent.name
-    is_page = not re.search(rb"(?m)^(from|import) minitrain", content)
+    is_page = not re.search(rb"(?m)^(from|import) minitrain", _importable(content))
     return is_page == file.startswith("minitrain/simple/")
 
 
@@ -223,8 +240,35 @@ def _likeliest(
     return [place for place in copies if merit(place) == best]
 
 
+def _importable(content: bytes) -> bytes:
+    """Python reads UTF-8, or what a file declares. PowerShell's `>`, for one, writes UTF-16."""
+    if (encoding := json.detect_encoding(content)) not in ("utf-8", "utf-8-sig"):
+        with suppress(SyntaxError, LookupError, UnicodeError):  # the tests will report it
+            text = content.decode(encoding)
+            declared, _ = tokenize.detect_encoding(io.BytesIO(text.encode()).readline)
+            return text.encode(declared)
+    return content
+
+
 def _some(places: list[PurePosixPath]) -> str:
     return ", ".join(map(str, places[:4]))
+
+
+def _read_packed(
+    paths: Iterable[Path], is_wanted: Callable[[str], bool]
+) -> tuple[Found, list[str]]:
+    """Return the files whose names are wanted, and a sentence on each thing that was unreadable."""
+    found: Found = {}
+    reader = _Reader()
+    try:
+        for path in paths:
+            for place, opener in reader.open_zips(_on_disk(path)):
+                if is_wanted(place.name):
+                    with reader.noting(place):
+                        found[place] = reader.read(opener, LARGEST_FILE)
+    except _TooMuchError:
+        return {}, [f"It was refused: it unpacks to more than {LARGEST_TOTAL:,} bytes in all."]
+    return found, reader.unreadable
 
 
 def _is_junk(name: str) -> bool:
@@ -251,34 +295,38 @@ def _in_zip(place: PurePosixPath, archive: zipfile.ZipFile) -> Iterator[Entry]:
 
 
 class _TooMuchError(Exception):
-    """A submission is larger than `LARGEST_TOTAL`."""
+    pass
 
 
 class _Reader:
-    """Fills an `Upload`, and keeps count of the bytes that this has taken."""
+    """Keeps count of the bytes that one submission has taken, and of what could not be read."""
 
-    def __init__(self, upload: Upload) -> None:
-        self.upload, self.total = upload, 0
+    def __init__(self) -> None:
+        self.total, self.unreadable = 0, list[str]()
 
-    def read_all(self, entries: Iterator[Entry], depth: int = 0) -> None:
-        """`depth` is the number of zips that these entries are inside."""
+    def open_zips(self, entries: Iterator[Entry], depth: int = 0) -> Iterator[Entry]:
         for place, opener in entries:
             suffix = place.suffix.lower()
-            try:
-                if suffix == ".py" or _plain_name(place.name) == MANIFEST:
-                    self.upload.found[place] = self._read(opener, LARGEST_FILE)
-                elif suffix == ".zip" and depth < DEEPEST_ZIP:
-                    file = io.BytesIO(self._read(opener, LARGEST_INNER_ZIP)) if depth else opener()
-                    with file, zipfile.ZipFile(file) as archive:
-                        self.read_all(_in_zip(place, archive), depth + 1)
-                elif suffix in (".rar", ".7z", ".gz", ".tgz", ".tar"):
-                    self.upload.unreadable.append(f"{place} is not a zip.")
-            except _TooMuchError:
-                raise
-            except Exception as error:  # each kind of damage, compression and password has its own
-                self.upload.unreadable.append(f"{place} cannot be read: {error}.")
+            if suffix in (".rar", ".7z", ".gz", ".tgz", ".tar"):
+                self.unreadable.append(f"{place} is not a zip.")
+            elif suffix != ".zip" or depth == DEEPEST_ZIP:
+                yield place, opener
+            else:
+                with self.noting(place):
+                    stream = io.BytesIO(self.read(opener, LARGEST_INNER_ZIP)) if depth else opener()
+                    with stream, zipfile.ZipFile(stream) as archive:
+                        yield from self.open_zips(_in_zip(place, archive), depth + 1)
 
-    def _read(self, opener: Callable[[], IO[bytes]], limit: int) -> bytes:
+    @contextmanager
+    def noting(self, place: PurePosixPath) -> Iterator[None]:
+        try:
+            yield
+        except _TooMuchError:
+            raise
+        except Exception as error:  # each kind of damage, compression and password has its own
+            self.unreadable.append(f"{place} cannot be read: {error}.")
+
+    def read(self, opener: Callable[[], IO[bytes]], limit: int) -> bytes:
         with opener() as stream:
             content = stream.read(limit + 1)
         self.total += len(content)

@@ -237,7 +237,7 @@ def _outcome(workspace: Workspace, task: Task, settings: Settings) -> Outcome:
     return run_task(workspace.path, task, settings)
 
 
-def hint(which: str | None = None) -> None:
+def hint(which: str | None) -> None:
     """Show one hint more than last time, for the first task that has not passed a check."""
     workspace = Workspace.around(Path.cwd())
     tasks = named(workspace.tasks, which) if which else workspace.tasks

@@ -44,7 +44,7 @@ def test_the_part_of_a_page_that_came_solved_earns_nothing(minitrain):
     minitrain("course new ada --tasks 5.1")
     with open("ada/minitrain/simple/mixed_precision.py", "a") as page:
         page.write("\nclass MasterWeights: pass\n")
-    assert "did not set 4.1" in minitrain("course grade ada --tasks 4.1 5.1").out
+    minitrain("course grade ada --tasks 4.1")
     assert "so it came solved" in outputs("grades/results.json")[0]
 
 
@@ -77,12 +77,12 @@ def test_a_stray_file_makes_a_class_one_submission_unless_it_is_said_to_be_a_bat
 
 def test_no_student_vanishes_and_none_stops_the_batch(minitrain):
     nested = b"[" * 100_000
-    files = {f"{name}/ledger.py": b"def broken(:" for name in ("ann", "bob", "build")}
+    files = {f"{name}/ledger.py": b"def broken(:" for name in ("ann", "build", ".bob")}
     write("in", files | {"ann/course.json": nested, "ledger.py": b"(", ".idea/notes.txt": b""})
     outcome = minitrain("course grade in --chapters 2")
-    assert set(marks()) == {"ann", "bob", "ledger.py"}
+    assert set(marks()) == {"ann", "build", ".bob", "ledger.py"}
     assert "ann/course.json is damaged" in marks()["ann"]["notes"]
-    assert "Passed over, as no student has such a name: .idea, build" in outcome.out
+    assert "Passed over, as they hold no solution: .idea" in outcome.out
 
 
 def test_the_notes_say_what_an_instructor_should_look_into(minitrain):
@@ -96,7 +96,7 @@ def test_the_notes_say_what_an_instructor_should_look_into(minitrain):
     results = json.loads(Path("grades/results/bo/results.json").read_text())
     assert "same as the reference" in results.pop("extra_data")["notes"][0]
     assert "same as the reference" not in json.dumps(results) and "hw.rar" in results["output"]
-    assert "a workspace for other tasks" in minitrain("course grade ada --chapters 2 --out x").out
+    assert "did not set 2.1 block_bytes" in minitrain("course grade ada --chapters 2 --out x").out
 
 
 @posix_only
@@ -246,7 +246,10 @@ cli.main("course grade ada --chapters 2 --time-limit 20 --no-sandbox".split())
 
 @posix_only
 def test_an_autograder_that_runs_out_of_time_hands_in_what_it_has(minitrain, tmp_path):
-    assert "a timeout of 1 minutes" in minitrain("course package --chapters 2 --minutes 1").out
+    assert (
+        "768 MB, and a timeout of 1 minutes"
+        in minitrain("course package --chapters 2 --minutes 1").out
+    )
     with zipfile.ZipFile("autograder.zip") as archive:
         archive.extractall("autograder/source")
         script = archive.read("run_autograder")
@@ -266,7 +269,9 @@ def test_an_autograder_that_runs_out_of_time_hands_in_what_it_has(minitrain, tmp
     assert (right, "ran out of time" in cut_off) == ("passed", True)
 
 
-def test_the_package_refuses_a_timeout_that_gradescope_does_not_offer(minitrain):
+def test_the_package_asks_for_more_memory_and_time_where_it_needs_them(minitrain):
+    advice = minitrain("course package --chapters 7-9").out
+    assert "1.5 GB" in advice and "package again with --minutes 11" in advice
     assert "from 1 to 40" in minitrain("course package --out other.zip --minutes 41").err
 
 

@@ -1,7 +1,6 @@
 """A workspace is stored work: it still opens, and is graded by the release that made it."""
 
 import json
-import os
 import shutil
 import subprocess
 import sys
@@ -12,7 +11,7 @@ import pytest
 from support import ROOT
 from uploads import FILE, marks, write
 
-from minitrain.course import catalogue
+from minitrain.course import commands
 from minitrain.course.catalogue import load_tasks, named
 from minitrain.course.releases import History, blob_id, graded_files
 from minitrain.course.tree import reference_tree, write_tree
@@ -51,9 +50,7 @@ def clone(monkeypatch):
         {name: (ROOT / name).read_bytes() for name in ["notebooks/03_half_precision.ipynb"]},
     )
     git("init", "--quiet")
-    monkeypatch.setattr(
-        catalogue, "__file__", os.path.abspath("clone/minitrain/course/catalogue.py")
-    )
+    monkeypatch.setattr(commands, "find_clone", lambda: Path("clone").resolve())
     return commit()
 
 
@@ -83,7 +80,8 @@ def test_a_workspace_is_graded_by_the_tests_that_it_was_given(minitrain, clone):
     assert marks()["ada"]["score"] == "2"
 
     minitrain("course grade ada --release clone --out strict")
-    assert marks("strict/grades.csv")["ada"]["score"] == "1.5"
+    row = marks("strict/grades.csv")["ada"]
+    assert row["score"] == "1.5" and "a workspace of another release" in row["notes"]
 
 
 @with_git
@@ -93,7 +91,7 @@ def test_changes_that_were_committed_later_are_found_by_their_contents(minitrain
     Path("ada", FILE).unlink()
     assert "of this clone" in minitrain("course grade ada --out now").out
     Path("clone/minitrain/mine.py").rename("mine.py")
-    assert "no commit of this clone has" in minitrain("course grade ada").err
+    assert "changes that are in no commit" in minitrain("course grade ada").err
 
     Path("mine.py").rename("clone/minitrain/mine.py")
     later = commit()

@@ -92,7 +92,7 @@ for path in glob.glob("tests/*/test_private*"):
         ({}, "has no tests"),
         ({"test_to_bist.py": b""}, "has test_to_bist.py"),
         ({"test_to_bits.py": b"def check(): assert 0"}, "has no test, so all would pass"),
-        ({"test_to_bits.py": b"def test(:"}, "the reference of this clone fails 3.2"),
+        ({"test_to_bits.py": b"def test(:"}, "the reference fails the private tests of 3.2"),
     ],
 )
 def test_a_mistake_in_private_tests_stops_all_grading(minitrain, command, files, phrase):

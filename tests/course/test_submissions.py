@@ -15,7 +15,8 @@ TASKS = [task for task in load_tasks(ROOT) if task.file == FILE]
 
 
 def read(path):
-    return choose_files(read_upload([path]), TASKS, {FILE: BLANK})
+    upload = read_upload([path])
+    return choose_files(upload, TASKS, {FILE: BLANK}, lambda _, content: content == REFERENCE)
 
 
 PACKINGS = {
@@ -27,8 +28,10 @@ PACKINGS = {
     "renamed by Moodle": {"Default group_assignsubmission_file_formats.py": SOLVED},
     "renamed by Canvas, anonymously": {"LATE_anon_x7Kq2_9002_formats.py": SOLVED},
     "in a copy beside the blank": {FILE: BLANK, FILE.replace(".py", " - Copy.py"): SOLVED},
+    "saved as UTF-16": {FILE: SOLVED.decode().encode("utf-16")},
     "with last week's": workspace_for("gpt", "a", REFERENCE)
     | workspace_for("to_bits", "b", SOLVED),
+    "put into last week's": workspace_for("gpt", "a", SOLVED),
     "from a Mac": {f"hw/{FILE}": SOLVED, "__MACOSX/hw/formats.py": b"?", ".DS_Store": b"?"},
     "with an environment": {
         f"env/lib/site-packages/{FILE}": b"installed",
@@ -49,6 +52,25 @@ def test_the_solution_is_found(packing, as_zip):
     files = PACKINGS[packing]
     path = write(".", {"ada.zip": zipped(files)}) / "ada.zip" if as_zip else write("ada", files)
     assert read(path).files == {FILE: SOLVED}
+
+
+@pytest.mark.parametrize(
+    ("encoding", "first_line"),
+    [("cp1252", "# coding: cp1252\n"), ("utf-16", "# coding: cp1252\n")]
+    + [(encoding, "") for encoding in ("utf-8-sig", "utf-16", "utf-32", "utf-16-le")],
+)
+def test_a_solution_can_be_imported_however_it_was_saved(encoding, first_line):
+    words, names = "Déjà vu : l'échelle est doublée à chaque étape réussie, près de la fin.", {}
+    saved = f"{first_line}note = {words!r}\n".encode(encoding)
+    exec(read(write("ada", {FILE: saved})).files[FILE], names)
+    assert names["note"] == words
+
+
+@pytest.mark.parametrize(
+    "saved", ["# coding: undefined\n".encode("utf-16"), "# coding: latin-1\nx = 'été'\n".encode()]
+)
+def test_a_wrong_declaration_is_left_for_python_to_judge(saved):
+    assert read(write("ada", {FILE: saved})).files[FILE] == saved
 
 
 def test_a_zip_with_backslashes_is_read_and_one_that_climbs_out_writes_nothing():
@@ -99,7 +121,7 @@ OWN, IMPORTING = b"import torch\n", b"from minitrain.common.nested import map_te
 def test_a_page_is_told_from_the_engines_file_of_the_same_name(files, chosen):
     tasks = [replace(TASKS[0], file=file) for file in (PAGE, ENGINE)]  # as older releases set
     upload = read_upload([write("ada", files)])
-    submission = choose_files(upload, tasks, {PAGE: BLANK, ENGINE: BLANK})
+    submission = choose_files(upload, tasks, {PAGE: BLANK, ENGINE: BLANK}, lambda *_: False)
     assert (submission.files, submission.doubts) == (chosen, {})
 
 
@@ -130,7 +152,7 @@ def test_a_link_to_the_reference_is_not_followed():
         else ([FILE], ["in"]),
         ([f"ann/{FILE}", f"bob/{FILE}", "formats.py"], ["ann", "bob", "formats.py"]),
         (["formats.py", "old/formats.py"], ["in"]),
-        ([f"ann/{FILE}", f"build/{FILE}", ".git/x", "venv/x.py"], ["ann"]),
+        ([f"ann/{FILE}", f"build/{FILE}", f".bob/{FILE}", "venv/x.py"], [".bob", "ann", "build"]),
         ([FILE, f"build/lib/{FILE}", f"old/{FILE}"], ["in"]),
         (
             ["a_1_101_hw.zip", "a_1_text.html", "b_LATE_2_link.html", "LATE_anon_x7Kq2_text.html"],

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
+import psutil
 import pytest
 import torch
 from pythons import run_python
@@ -14,6 +15,7 @@ from support import ROOT
 import minitrain
 from minitrain.activations import replay
 from minitrain.common import files
+from minitrain.course import processes
 from minitrain.errors import UserError
 from minitrain.parallel import collectives
 from minitrain.trainer import fit, machine
@@ -154,6 +156,14 @@ def test_where_file_names_ignore_case_the_class_llama_is_not_taken_for_its_modul
     is_file = Path.is_file
     monkeypatch.setattr(Path, "is_file", lambda path: is_file(path.with_name(path.name.lower())))
     assert minitrain.__getattr__("Llama") is minitrain.__getattr__("llama").Llama
+
+
+def test_a_process_whose_environment_macos_will_not_give_is_not_ours(monkeypatch):
+    def refuse(_):
+        raise SystemError("<built-in function proc_environ> returned a result with an error set")
+
+    monkeypatch.setattr(psutil.Process, "environ", refuse)
+    assert processes._has_mark(psutil.Process(), "mark") is False
 
 
 @pytest.mark.parametrize(
