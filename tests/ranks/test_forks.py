@@ -16,6 +16,11 @@ from minitrain.ranks.forks import ADDRESS, FIXED, Fork, fork_server, start_pytho
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the fork server is for Linux")
 
 
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
 def output_of(code, *arguments, may_fork=True, own_session=False, **variables):
     environment = os.environ | {"OMP_NUM_THREADS": "1", **variables}
     with open("output", "w+") as output:
