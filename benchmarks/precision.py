@@ -13,10 +13,11 @@ import torch
 from common import WORKLOADS, interleave, ratio
 
 import minitrain as mt
+from minitrain.cost.job import DTYPES
 from minitrain.data import training_batch
 from minitrain.loss import loss_share
 from minitrain.precision.native import has_fast_matmul
-from minitrain.trainer.config import DTYPES, resolve
+from minitrain.trainer.config import resolve
 from minitrain.trainer.learner import Learner
 
 

@@ -13,7 +13,7 @@ from minitrain.common.flags import NOT_NEGATIVE, Range, check_ranges, flag, up_t
 from minitrain.common.terminal import say
 from minitrain.cost.architectures import LARGEST, PRESETS, Sizes, of_size, sizes_of
 from minitrain.cost.hardware import HARDWARE, Hardware
-from minitrain.cost.job import Job
+from minitrain.cost.job import Job, check_methods
 from minitrain.cost.search import obstacle_to_splitting
 from minitrain.cost.units import parse_count, parse_size, parse_speed
 from minitrain.errors import UserError
@@ -22,7 +22,8 @@ from minitrain.hub.configs import is_run
 from minitrain.hub.llama import SIZES, our_shape
 from minitrain.hub.repository import SHORT_NAMES, Repository
 from minitrain.trainer.config import TrainConfig
-from minitrain.trainer.run_folder import model_config_in
+from minitrain.trainer.pretrained import Pretrained
+from minitrain.trainer.run_folder import RunFolder
 
 T = TypeVar("T")
 
@@ -131,12 +132,6 @@ def read_job(flags: PlanFlags) -> Job:
     tokens = TOKENS_PER_PARAMETER * model.parameters
     if flags.tokens is not None:
         tokens = _read("tokens", parse_count, flags.tokens)
-    if flags.quantize and not flags.lora:
-        raise UserError("--quantize leaves nothing to train in the matrices: add --lora 8")
-    if flags.lora is not None and not 1 <= flags.lora <= (width := model.config.width):
-        raise UserError(f"--lora is {flags.lora}: use from 1 to the model's width, {width}")
-    if flags.offload is not None and flags.optimizer != "adamw":
-        raise UserError("--offload keeps fp32 moments on the disk: omit it, or --optimizer")
 
     link = _read("link", parse_speed, flags.link)
     usual_node_size = NODE_SIZE if link >= CLUSTER_LINK or flags.node_link else 1
@@ -161,6 +156,7 @@ def read_job(flags: PlanFlags) -> Job:
         reserve=flags.reserve,
         paper=flags.accounting == "paper",
     )
+    check_methods(job)
     if obstacle := obstacle_to_splitting(job):
         raise UserError(obstacle)
     return replace(job, batch_size=_batch_size(flags, job))
@@ -209,7 +205,7 @@ def find_model(name: str) -> Sizes:
         return PRESETS[preset]
     if path := _config_file(name):
         try:
-            if (model := _from_config(json.loads(path.read_bytes()))).parameters > LARGEST:
+            if (model := _from_config(path)).parameters > LARGEST:
                 raise ValueError("it has more than 1000T parameters")
             return model
         except KeyError as error:
@@ -236,13 +232,11 @@ def trainable_source(name: str, context: int) -> str | None:
     if not (path := _config_file(name)) or path.name != "config.json":
         return None
     try:
-        if not is_run(record := json.loads(path.read_bytes())):
-            from_hub(record)
-    except (ValueError, KeyError):
+        longest = Pretrained(str(path.parent)).config.context
+    except UserError:
         return None
-    if context > _from_config(record).config.context:
-        return None
-    return str(path.parent) if Path(name).is_file() else name
+    source = str(path.parent) if Path(name).is_file() else name
+    return source if context <= longest else None
 
 
 def _preset(name: str) -> str | None:
@@ -264,9 +258,9 @@ def _config_file(name: str) -> Path | None:
     return None
 
 
-def _from_config(record: dict[str, Any]) -> Sizes:
-    if is_run(record):
-        return sizes_of(replace(model_config_in(record), dropout=0.0))
+def _from_config(path: Path) -> Sizes:
+    if is_run(record := json.loads(path.read_bytes())):
+        return sizes_of(replace(RunFolder(path.parent).model_config(), dropout=0.0))
     kind = record["model_type"]
     if kind in ("llama", "mistral", "qwen2"):  # how they rotate, and the like, changes no cost
         keys = [*(key for key, _ in SIZES.values()), "num_key_value_heads"]

@@ -9,6 +9,7 @@ import torch
 
 from minitrain.cost.architectures import Sizes
 from minitrain.cost.hardware import HARDWARE, Hardware
+from minitrain.errors import UserError
 from minitrain.hub.architectures import ModelConfig
 from minitrain.hub.loading import empty_model
 from minitrain.quantized.adamw8bit import is_quantized
@@ -157,6 +158,19 @@ class Job:
             return (matmuls + attention) / (peak * self.utilisation)
         multiplying = matmuls / card.reach + attention / card.attention_reach
         return multiplying / peak + moved / card.bandwidth
+
+
+def check_methods(job: Job) -> None:
+    """Refuse the methods that make no sense together, in a run or in a plan for one."""
+    if job.quantize and not job.lora:
+        raise UserError("--quantize leaves nothing to train in the matrices: add --lora 8")
+    if job.lora is not None and not 1 <= job.lora <= (width := job.model.config.width):
+        raise UserError(f"--lora is {job.lora}: use from 1 to {width}, the model's width")
+    if job.offload and (job.stochastic or job.optimizer != "adamw"):
+        raise UserError(
+            "--offload keeps fp32 masters and moments on the disk, where they take no memory: "
+            "omit it, or else do without adamw8bit and bf16-stochastic"
+        )
 
 
 @cache

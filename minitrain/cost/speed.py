@@ -107,12 +107,18 @@ def _hidden_states(job: Job) -> int:
 
 def bytes_offloaded(job: Job) -> float:
     """Return the bytes that a device reads and writes, if its state is offloaded."""
-    trained = FP32 * job.counts.trained
-    # Forward and backward each read the weights, and backward adds to the gradients. The update
-    # reads and writes the weights and both moments.
-    per_micro_batch = 2 * (trained + job.counts.frozen_bytes(job.dtype)) + 2 * trained
-    in_all = job.micro_batches * per_micro_batch + 6 * trained
+    weights = FP32 * job.counts.trained + job.counts.frozen_bytes(job.dtype)
+    # Forward and backward each read the weights. And all that is written is also read once.
+    in_all = 2 * job.micro_batches * weights + 2 * offload_files(job)[1]
     return in_all / (job.replicas * job.tensor_parallel)
+
+
+def offload_files(job: Job) -> tuple[int, int]:
+    """Return the size of all the devices' offload files, and the bytes written to them per step."""
+    state = 3 * FP32 * job.counts.trained  # the weights, and Adam's two moments
+    gradients = 0 if job.step_in_backward else FP32 * job.counts.trained
+    size = job.counts.frozen_bytes(job.dtype) + state + gradients
+    return size, state + job.micro_batches * gradients
 
 
 def ring_speed(job: Job, ranks: int, stride: int) -> float:

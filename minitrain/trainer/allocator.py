@@ -26,8 +26,12 @@ IS_GLIBC = platform.libc_ver()[0] == "glibc"
 
 def tune_allocator(config: TrainConfig) -> None:
     """A run that has to be as small as it can be pays the full price."""
-    if is_tight(config):
-        give_back_freed_memory(smallest_to_give_back(config))
+    if config.max_memory and not config.device.startswith("cuda"):
+        # The gaps between blocks under `LARGE` can equal all the tensors.
+        has_room = limit_of(config.max_memory) >= 2 * expected_peak(config)
+        give_back_freed_memory(LARGE if has_room else SMALL)
+    elif is_tight(config):
+        give_back_freed_memory(LARGE)
 
 
 def is_tight(config: TrainConfig) -> bool:
@@ -50,13 +54,6 @@ def trim_between(blocks: Sequence[nn.Module], config: TrainConfig) -> None:
 def trim() -> None:
     if IS_GLIBC:
         ctypes.CDLL(None).malloc_trim(0)
-
-
-def smallest_to_give_back(config: TrainConfig) -> int:
-    """The gaps between blocks under `LARGE` can equal all the tensors, so a tight run has none."""
-    if config.max_memory is None or config.device.startswith("cuda"):
-        return LARGE
-    return SMALL if limit_of(config.max_memory) < 2 * expected_peak(config) else LARGE
 
 
 def give_back_freed_memory(smallest: int = LARGE) -> None:

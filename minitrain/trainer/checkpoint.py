@@ -8,6 +8,7 @@ import hashlib
 import json
 import re
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -71,34 +72,27 @@ class Checkpoint:
         self.path = path
         self.state = self._read_manifest()
         for name, checksum in self.state["files"].items():
-            if not (path / name).is_file():
-                raise self._refusal(name, "is missing")
-            if _file_checksum(path / name) != checksum:
-                raise self._refusal(name, "is damaged")
+            if not (path / name).is_file() or _file_checksum(path / name) != checksum:
+                raise self._refusal(name)
         self.step: int = self.state["step"]
         self.tensors = TensorFiles(path / name for name in self.state["files"])
         self.weights = Weights(self.tensors, "weight/")
 
     def _read_manifest(self) -> dict[str, Any]:
-        try:
+        with suppress(FileNotFoundError, ValueError, KeyError, TypeError):
             manifest = json.loads((self.path / "manifest.json").read_bytes())
             if manifest["format"] > FORMAT:
-                raise UserError(
-                    f"{self.path / 'manifest.json'} is in a newer format: upgrade minitrain"
-                )
+                raise UserError(f"{self.path} is in a newer format: upgrade minitrain")
             if manifest.pop("checksum") == _checksum(manifest):
                 return manifest
-        except FileNotFoundError:
-            raise self._refusal("manifest.json", "is missing") from None
-        except (ValueError, KeyError, TypeError):
-            pass
-        raise self._refusal("manifest.json", "is damaged")
+        raise self._refusal("manifest.json")
 
-    def _refusal(self, name: str, trouble: str) -> UserError:
+    def _refusal(self, name: str) -> UserError:
         earlier = checkpoints_in(self.path.parent)[:-1]
         fallback = f"go on from {earlier[-1].name}" if earlier else "do without a checkpoint"
         return UserError(
-            f"{self.path / name} {trouble}: restore it, or remove {self.path} to {fallback}"
+            f"{self.path / name} is damaged or missing: restore it, or remove {self.path} to "
+            f"{fallback}"
         )
 
 

@@ -14,7 +14,7 @@ from minitrain.common.flags import NOT_NEGATIVE, SEEDS, Range, check_ranges, fla
 from minitrain.cost.activations import Activations, plan_activations
 from minitrain.cost.architectures import sizes_of
 from minitrain.cost.hardware import SSD, hardware_like
-from minitrain.cost.job import DTYPES, Job
+from minitrain.cost.job import DTYPES, Job, check_methods
 from minitrain.cost.search import divisors
 from minitrain.errors import UserError
 from minitrain.hub.architectures import ARCHITECTURES, DEFAULT, ModelConfig
@@ -24,7 +24,6 @@ AUTO: Any = None  # a value that `resolve` chooses, from the machine and the oth
 STOCHASTIC = "bf16-stochastic"
 PRECISIONS = DTYPES | {STOCHASTIC: torch.bfloat16}
 SMALL: ModelConfig = ARCHITECTURES[DEFAULT]()  # the model that no flag has changed
-SHAPE = ("layers", "heads", "width")
 MOST_RANKS = 256  # that `--nproc` starts. torchrun may start more.
 TOKENS_AT_ONCE = 1024  # in a micro-batch of a trained Llama, unless told: SmolLM2 then takes 2 GB
 
@@ -209,17 +208,8 @@ class TrainConfig:
         return PRECISIONS[self.precision]
 
     @property
-    def trained_dtype(self) -> torch.dtype:
-        """The type of what the optimizer steps, and of its gradients."""
-        return self.dtype if self.is_stochastic else torch.float32
-
-    @property
     def is_stochastic(self) -> bool:
         return self.precision == STOCHASTIC
-
-    @property
-    def has_plain_adamw(self) -> bool:
-        return self.optimizer == "adamw" and not self.is_stochastic
 
     @property
     def method(self) -> dict[str, Any]:
@@ -239,7 +229,8 @@ class TrainConfig:
     @property
     def could_offload(self) -> bool:
         """Whether `--offload` is worth suggesting: it is off, and would not be refused."""
-        return not self.offload and self.has_plain_adamw and self.device != "mps"
+        has_plain_adamw = self.optimizer == "adamw" and not self.is_stochastic
+        return not self.offload and has_plain_adamw and self.device != "mps"
 
     @cached_property
     def job(self) -> Job:
@@ -294,27 +285,26 @@ def resolve(request: TrainConfig) -> TrainConfig:
         threads=request.threads or max(1, cores() // local_ranks(nproc)),
         device=find_device(request.device, local_ranks(nproc), distributed),
     )
-    _check_fewer_bits(config)
+    check_methods(config.job)
     _check_savings(config)
     return config
 
 
 def _micro_batch(request: TrainConfig, nproc: int) -> int:
     """Check that the batch splits evenly, and return the sequences that a rank takes at once."""
-    batch_size, micro_batch = request.batch_size, request.micro_batch
-    share = batch_size // nproc
-    near = _multiples_near(batch_size, nproc * (micro_batch or 1))
-    if batch_size % nproc:
+    share, left_over = divmod(request.batch_size, nproc)
+    if left_over:
         raise UserError(
-            f"--batch-size {batch_size} does not split among {nproc} ranks: use --batch-size {near}"
+            f"--batch-size {request.batch_size} does not split among {nproc} ranks: "
+            f"use a multiple of {nproc}"
         )
-    if micro_batch and share % micro_batch:
-        raise UserError(
-            f"--micro-batch {micro_batch} does not divide a rank's {share} sequences: use one of "
-            f"{', '.join(map(str, divisors(share)))}, or --batch-size {near}"
-        )
-    if micro_batch:
-        return micro_batch
+    if request.micro_batch:
+        if share % request.micro_batch:
+            raise UserError(
+                f"--micro-batch {request.micro_batch} does not divide a rank's {share} sequences: "
+                f"use one of {', '.join(map(str, divisors(share)))}, or another --batch-size"
+            )
+        return request.micro_batch
     is_trained_llama = request.init_from and request.architecture != DEFAULT
     if is_trained_llama and not request.step_in_backward:
         return max((n for n in divisors(share) if n * request.length <= TOKENS_AT_ONCE), default=1)
@@ -322,11 +312,6 @@ def _micro_batch(request: TrainConfig, nproc: int) -> int:
 
 
 def _check_model(config: TrainConfig) -> None:
-    if config.width % config.heads:
-        raise UserError(
-            f"--width {config.width} does not split among {config.heads} heads: "
-            f"use --width {_multiples_near(config.width, config.heads)}"
-        )
     if config.kv_heads and config.architecture == DEFAULT:
         raise UserError("a GPT-2 has keys and values for every head: add --architecture llama")
     try:
@@ -335,36 +320,15 @@ def _check_model(config: TrainConfig) -> None:
         raise UserError(f"{error}: change --heads, --kv-heads or --width") from None
 
 
-def _check_fewer_bits(config: TrainConfig) -> None:
-    """Refuse methods that do not go together. docs/memory.md has these rules as a table."""
-    if config.quantize and not config.lora:
-        raise UserError("--quantize leaves nothing to train in the matrices: add --lora 8")
+def _check_savings(config: TrainConfig) -> None:
+    """Refuse what the trainer cannot do together. docs/memory.md has a table of that."""
     if config.lora and not config.init_from:
         raise UserError("--lora freezes the model, so it needs a trained one: add --init-from")
-    if config.lora and config.lora > config.width:
-        raise UserError(
-            f"--lora {config.lora} is above the model's width, and so adds no rank: use from 1 to "
-            f"{config.width}"
-        )
     if config.optimizer == "adamw8bit" and config.zero:
         raise UserError(
             "--optimizer adamw8bit shares a scale among weights, and ZeRO would cut through those "
             "blocks: use --zero 0"
         )
-    if config.optimizer == "adamw8bit" and config.offload:
-        raise UserError(
-            "--offload keeps fp32 moments on the disk, where they take no memory: omit --offload, "
-            "or --optimizer adamw8bit"
-        )
-    if config.is_stochastic and config.offload:
-        raise UserError(
-            "--offload keeps fp32 masters on the disk, where they take no memory: omit --offload, "
-            "or use bf16 in place of bf16-stochastic"
-        )
-
-
-def _check_savings(config: TrainConfig) -> None:
-    """Refuse a way of saving memory that the other settings rule out."""
     if config.activation_budget is not None and config.recompute != "selective":
         raise UserError(
             f"--activation-budget plans the recomputation: omit --recompute {config.recompute}"
@@ -380,26 +344,10 @@ def _check_savings(config: TrainConfig) -> None:
         raise UserError(
             f"--offload is ZeRO-3 with its shards in files: use --zero 3, not {config.zero}"
         )
-
-    obstacles = []
-    if config.clip:
-        obstacles.append("clipping needs the norm of all the gradients (add --clip 0)")
-    if config.micro_batch < (share := config.batch_size // config.nproc):
-        obstacles.append(
-            "gradient accumulation needs the gradients of later micro-batches "
-            f"(use --micro-batch {share}, or a smaller --batch-size)"
-        )
-    if config.precision == "fp16":
-        obstacles.append(
-            "fp16's loss scaler skips the step if any gradient overflows (use --precision bf16)"
-        )
-    if config.step_in_backward and obstacles:
+    accumulates = config.job.micro_batches > 1
+    if config.step_in_backward and (config.clip or accumulates or config.precision == "fp16"):
         raise UserError(
-            "--step-in-backward steps each weight as soon as backward reaches it, but "
-            + ", and ".join(obstacles)
+            "--step-in-backward steps each weight as soon as backward reaches it, but clipping, "
+            "gradient accumulation and fp16's loss scaler need all the gradients first: "
+            f"use --clip 0, --micro-batch {config.job.share}, and fp32 or bf16"
         )
-
-
-def _multiples_near(number: int, factor: int) -> str:
-    below = number // factor * factor
-    return f"{below} or {below + factor}" if below else str(factor)

@@ -1,7 +1,6 @@
 """Refusing a run that is too large for the memory or the disk, before it starts if we can tell."""
 
 import shutil
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,6 +8,7 @@ from pathlib import Path
 import psutil
 
 from minitrain.cost.memory import least_memory, training_state
+from minitrain.cost.speed import offload_files
 from minitrain.cost.units import format_size
 from minitrain.errors import RankError, UserError, is_out_of_memory
 from minitrain.measure.formulas import FP32
@@ -19,7 +19,7 @@ from minitrain.trainer.machine import local_ranks
 
 CONTAINER_LIMITS = ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"]
 PROCESS_BYTES = 200_000_000  # what Python and torch take in each rank, beyond the code they share
-STATE = 3 * FP32  # bytes per parameter on a disk: a weight, and Adam's two moments
+STATE = 3 * FP32  # bytes per parameter in a checkpoint: a weight, and Adam's two moments
 IN_MEMORY = ("tmpfs", "ramfs")  # kinds of file system
 
 
@@ -27,15 +27,9 @@ def check_fit(config: TrainConfig) -> None:
     """Raise `UserError` if even a lower bound is more than this machine's memory."""
     ranks, present = local_ranks(config.nproc), machine_memory()
     activations = ranks * config.plan.peak  # on any device, this checks the budget
-    processes = ranks * PROCESS_BYTES
-    if processes > present:
-        raise UserError(
-            f"{ranks} ranks need {processes / 1e9:,.1f} GB of memory just to start, and the "
-            f"machine has {present / 1e9:,.1f}: use a smaller --nproc"
-        )
     if config.device.startswith("cuda"):  # an Apple GPU has no memory of its own
         return
-    state = ranks * sum(training_state(config.job).values())
+    processes, state = ranks * PROCESS_BYTES, ranks * sum(training_state(config.job).values())
     needed = processes + ranks * least_memory(config.job)
     if needed > present:
         raise UserError(
@@ -90,16 +84,6 @@ def machine_memory() -> int:
 # What `--offload` will ask of the disk.
 
 
-def offload_bytes(config: TrainConfig) -> tuple[int, int]:
-    """Return the size of this machine's offload files, and the bytes written to them per step."""
-    counts, here = config.job.counts, local_ranks(config.nproc)
-    count = counts.trained * here // config.nproc
-    frozen = counts.frozen_bytes(config.dtype) * here // config.nproc
-    gradient = 0 if config.step_in_backward else FP32
-    micro_batches = config.job.micro_batches
-    return frozen + count * (STATE + gradient), count * (STATE + micro_batches * gradient)
-
-
 def run_folder_bytes(config: TrainConfig, done: int, saved: int) -> int:
     """Return the most that the run's folder will grow by. It has `saved` checkpoints so far."""
     left = config.steps - done
@@ -124,21 +108,21 @@ def check_disk(config: TrainConfig, run: Path, done: int, saved: int) -> list[st
     assert config.offload
     folder = Path(config.offload)
     check_folder(folder)
-    (size, per_step), records = offload_bytes(config), run_folder_bytes(config, done, saved)
-    home = next(path for path in [run, *run.absolute().parents] if path.exists())
-    needs: Counter[int] = Counter()  # by disk
-    for path, need in (folder, size), (home, records):
-        needs[path.stat().st_dev] += need
+    here = local_ranks(config.nproc)  # each rank offloads its own shard
+    size, per_step = (in_all * here // config.nproc for in_all in offload_files(config.job))
+    records = run_folder_bytes(config, done, saved)
     uses = (
         f"{format_size(size)} of offloaded state in {folder}, and up to {format_size(records)} "
         "of checkpoints and final weights"
     )
-    for path in folder, home:
-        if (free := shutil.disk_usage(path).free) < (need := needs[path.stat().st_dev]):
+    home = next(path for path in [run, *run.absolute().parents] if path.exists())
+    is_one_disk = folder.stat().st_dev == home.stat().st_dev
+    needs = {folder: size + records} if is_one_disk else {folder: size, home: records}
+    for path, need in needs.items():
+        if (free := shutil.disk_usage(path).free) < need:
             raise UserError(
-                f"the disk of {path} has {format_size(free)} free, and this run needs "
-                f"{format_size(need)} there ({uses}): make room, choose another --offload or "
-                "--out, or keep one checkpoint with --save-every 0"
+                f"the disk of {path} has {format_size(free)} free, and this run needs {uses}: make "
+                "room, choose another --offload or --out, or use --save-every 0"
             )
     total = format_size(per_step * (config.steps - done))
     notes = [

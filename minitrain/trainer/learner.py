@@ -236,9 +236,8 @@ def _empty_module(config: TrainConfig) -> Model:
     """Return the model without memory. A weight that gets no master has its half type already."""
     module = empty_model(config.model, config.lora, config.quantize)
     for parameter in module.parameters():
-        if parameter.is_floating_point():
-            dtype = config.trained_dtype if parameter.requires_grad else config.dtype
-            parameter.data = parameter.data.to(dtype)
+        if parameter.is_floating_point() and (config.is_stochastic or not parameter.requires_grad):
+            parameter.data = parameter.data.to(config.dtype)
     return module
 
 

@@ -3,14 +3,13 @@
 import re
 import sys
 from time import monotonic, perf_counter
-from typing import Any, Self
+from typing import Any
 
 import torch
 from tqdm import tqdm
 
 from minitrain.common.extras import optional
 from minitrain.common.terminal import say
-from minitrain.cost.architectures import Sizes, sizes_of
 from minitrain.cost.hardware import HARDWARE
 from minitrain.cost.speed import flops_per_token
 from minitrain.data import IGNORE, Batch
@@ -52,10 +51,7 @@ class Log:
             bar_format="{n_fmt}/{total_fmt} |{bar}| {remaining} left  {desc}",
         )
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         if self.board:
             self.board.close()
         self.bar.close()
@@ -101,36 +97,29 @@ def tensorboard_writer() -> Any:
     return optional("torch.utils.tensorboard", extra="tensorboard").SummaryWriter
 
 
-class Stopwatch:
-    """Measures what a step costs. Make one just before the step, and call `figures` just after."""
-
-    def __init__(self, config: TrainConfig) -> None:
-        self.config, self.started = config, perf_counter()
-
-    def figures(self, batch: Batch) -> dict[str, float]:
-        config, on_gpu = self.config, self.config.device.startswith("cuda")
-        if on_gpu:
-            torch.cuda.synchronize(config.device)  # or the step's last kernels would not count
-        seconds = perf_counter() - self.started
-        # A sequence ends at its last target. The rest of its row is padding.
-        places = 1 + torch.arange(batch.targets.shape[1])
-        lengths = (places * (batch.targets != IGNORE)).amax(dim=1).tolist()
-        figures = {
-            "tokens_per_second": round(sum(lengths) / seconds, 1),
-            "peak_memory": peak_memory(config.device),
-        }
-        if on_gpu and (peak := peak_flops(torch.cuda.get_device_name(config.device), config)):
-            flops = model_flops(sizes_of(config.model), lengths, frozen=bool(config.lora))
-            figures["mfu"] = flops / seconds / (config.nproc * peak)  # model FLOPs utilisation
-        return figures
+def step_costs(config: TrainConfig, batch: Batch, started: float) -> dict[str, float]:
+    """Return the speed and the memory of a step that has just ended, by `perf_counter`'s clock."""
+    on_gpu = config.device.startswith("cuda")
+    if on_gpu:
+        torch.cuda.synchronize(config.device)  # or the step's last kernels would not count
+    seconds = perf_counter() - started
+    # A sequence ends at its last target. The rest of its row is padding.
+    places = 1 + torch.arange(batch.targets.shape[1])
+    lengths = (places * (batch.targets != IGNORE)).amax(dim=1).tolist()
+    figures = {
+        "tokens_per_second": round(sum(lengths) / seconds, 1),
+        "peak_memory": peak_memory(config.device),
+    }
+    if on_gpu and (peak := _peak_flops(config)):
+        # Model FLOPs utilisation. Recomputation and padding are no credit to a run.
+        model, frozen = config.job.model, bool(config.lora)
+        flops = sum(n * flops_per_token(model.with_context(n), frozen=frozen) for n in lengths if n)
+        figures["mfu"] = flops / seconds / (config.nproc * peak)
+    return figures
 
 
-def peak_flops(gpu: str, config: TrainConfig) -> float | None:
-    """Return the most FLOP/s of this card in the run's precision, if we know the card."""
+def _peak_flops(config: TrainConfig) -> float | None:
+    """Return the most FLOP/s of the run's card in its precision, if we know the card."""
+    gpu = torch.cuda.get_device_name(config.device)
     known = next((name for pattern, name in KNOWN_GPUS.items() if re.search(pattern, gpu)), None)
-    return HARDWARE[known].flops.get(config.precision.partition("-")[0]) if known else None
-
-
-def model_flops(model: Sizes, lengths: list[int], frozen: bool = False) -> int:
-    """Count a forward and a backward pass. Recomputation and padding are no credit to a run."""
-    return sum(n * flops_per_token(model.with_context(n), frozen=frozen) for n in lengths if n)
+    return HARDWARE[known].flops.get(config.job.precision) if known else None

@@ -7,11 +7,11 @@ import math
 import os
 import signal
 import threading
-import time
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import closing, contextmanager, nullcontext, suppress
 from dataclasses import asdict
+from time import monotonic, perf_counter
 from typing import Any, NamedTuple
 
 import torch
@@ -28,7 +28,7 @@ from minitrain.trainer.allocator import tune_allocator
 from minitrain.trainer.checkpoint import Checkpoint
 from minitrain.trainer.config import TrainConfig
 from minitrain.trainer.learner import Learner
-from minitrain.trainer.log import Log, Stopwatch
+from minitrain.trainer.log import Log, step_costs
 from minitrain.trainer.machine import TIMEOUT, torchrun_ranks
 from minitrain.trainer.run_folder import RunWriter
 from minitrain.trainer.start import Start
@@ -99,14 +99,14 @@ def train(
         return Ending(0, signal=stopped)
 
     saving, validating = Periodic(config.save_every), Periodic(config.eval_every)
-    with Log(writer.run, config, done) if writer else nullcontext() as log:
+    with closing(Log(writer.run, config, done)) if writer else nullcontext() as log:
         for step in range(done + 1, config.steps + 1):
-            watch = Stopwatch(config)
+            started = perf_counter()
             batch = corpus.training.training_batch(
                 config.batch_size, config.context, config.seed, step
             )
             try:
-                figures = learner.step(batch, step) | watch.figures(batch)
+                figures = learner.step(batch, step) | step_costs(config, batch, started)
             except FloatingPointError:
                 return Ending(step, "gradients overflow even at the lowest loss scale")
 
@@ -183,27 +183,24 @@ def _help_to_gather(groups: Iterator[Any]) -> None:
 def check_same_start(text_checksum: str, done: int, micro_batch: int = 1) -> None:
     """Raise `UserError` if the ranks differ. Under `torchrun`, each has prepared for itself."""
     own = torch.tensor([int(text_checksum[:15], 16), done, micro_batch])
-    everyones = from_every_rank(own, "comparing their starts")
-    same_text, same_step, same_size = (everyones == own).all(dim=0)
-    if not same_text:
-        raise UserError("the ranks have read different texts: give each the same file as --data")
-    if not same_step:
-        raise UserError("the ranks have different checkpoints: copy the run's folder to each again")
-    if not same_size:
-        raise UserError("the ranks have different micro-batches: give each the same --micro-batch")
+    if (from_every_rank(own, "comparing their starts") != own).any():
+        raise UserError(
+            "the ranks differ in their texts, checkpoints or micro-batches: give each the same "
+            "--data and --micro-batch, and to resume, copy the run's folder to each again"
+        )
 
 
 class Periodic:
     """A checkpoint or a validation. It is due `every` so many steps, and by the clock as well."""
 
     def __init__(self, every: int) -> None:
-        self.every, self.deadline = every, time.monotonic() + INTERVAL
+        self.every, self.deadline = every, monotonic() + INTERVAL
 
     def is_due(self, step: int) -> bool:
         """Every rank must call, so that they agree although their clocks do not."""
         if not self.every or step % self.every == 0:
             return bool(self.every)
-        is_late = torch.tensor(time.monotonic() >= self.deadline)
+        is_late = torch.tensor(monotonic() >= self.deadline)
         if rank_and_count()[1] > 1:
             is_late = from_every_rank(is_late.long(), "looking at their clocks").any()
         return bool(is_late)
@@ -211,9 +208,9 @@ class Periodic:
     @contextmanager
     def doing(self) -> Iterator[None]:
         """Time it, and set the next deadline so that it gets at most a tenth of the run."""
-        started = time.monotonic()
+        started = monotonic()
         yield
-        ended = time.monotonic()
+        ended = monotonic()
         self.deadline = ended + max(INTERVAL, 9 * (ended - started))
 
 

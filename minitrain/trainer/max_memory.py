@@ -14,11 +14,10 @@ import psutil
 from minitrain.common.flags import spelled
 from minitrain.cost.memory import loading_bytes, most_memory, sampling_bytes, saving_bytes
 from minitrain.cost.search import divisors
-from minitrain.cost.speed import step_seconds
+from minitrain.cost.speed import offload_files, step_seconds
 from minitrain.cost.units import format_size, parse_size
 from minitrain.errors import UserError
 from minitrain.trainer.config import AUTO, TrainConfig, resolve
-from minitrain.trainer.fit import offload_bytes
 from minitrain.trainer.machine import local_ranks, torchrun_ranks
 
 CHUNKS = (None, 32, 64, 128, 256, 512, 1024)
@@ -124,8 +123,10 @@ def bytes_at_start() -> int:
 
 def describe_choice(config: TrainConfig) -> str:
     where = "on each GPU" if config.device.startswith("cuda") else "in all"
+    recomputing = "recompute" if config.activation_budget is None else "activation_budget"
+    flags = (spelled(n, getattr(config, n)) for n in ("micro_batch", recomputing, "loss_chunk"))
     return (
-        f"To fit --max-memory {config.max_memory}: {_flags(config)}\n"
+        f"To fit --max-memory {config.max_memory}: {' '.join(flags)}\n"
         f"Expected peak: {_megabytes(expected_peak(config))} {where}"
     )
 
@@ -139,29 +140,16 @@ def _recomputing_less(mix: TrainConfig) -> Iterator[TrainConfig]:
 
 
 def _refusal(request: TrainConfig, given: Collection[str]) -> str:
-    def smallest(request: TrainConfig, given: Collection[str]) -> TrainConfig:
-        return min(mixes(request, given), key=expected_peak)
-
-    least = expected_peak(smallest(request, given))
-    ways = [f"this run needs at least {_megabytes(least)}"]
-    unbound = replace(request, micro_batch=AUTO, recompute=AUTO, activation_budget=None)
-    freed = smallest(replace(unbound, loss_chunk=None), ())
-    if (need := expected_peak(freed)) < least:
-        ways.append(f"or {_megabytes(need)} with {_flags(freed)}")
-    if freed.could_offload:
-        on_disk = smallest(replace(request, offload="DIR", zero=AUTO), given)
-        stage = " --zero 3" if on_disk.nproc > 1 and request.zero not in (None, 3) else ""
-        ways.append(
-            f"or {_megabytes(expected_peak(on_disk))} with --offload DIR{stage}, which keeps "
-            f"{format_size(offload_bytes(on_disk)[0])} on the disk"
+    """Name the least size that would do, and what it would be with `--offload`."""
+    smallest = min(mixes(request, given), key=expected_peak)
+    ways = f"this run needs at least {_megabytes(expected_peak(smallest))}"
+    if smallest.could_offload:
+        on_disk = min(mixes(replace(request, offload="DIR", zero=AUTO), given), key=expected_peak)
+        ways += (
+            f", or {_megabytes(expected_peak(on_disk))} with --offload DIR, which keeps "
+            f"{format_size(offload_files(on_disk.job)[0])} on the disk"
         )
-    return f"nothing fits --max-memory {request.max_memory}: {', '.join(ways)}"
-
-
-def _flags(mix: TrainConfig) -> str:
-    recomputing = "recompute" if mix.activation_budget is None else "activation_budget"
-    names = "micro_batch", recomputing, "loss_chunk"
-    return " ".join(spelled(name, getattr(mix, name)) for name in names)
+    return f"nothing fits --max-memory {request.max_memory}: {ways}"
 
 
 def _megabytes(size: int) -> str:

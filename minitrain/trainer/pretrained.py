@@ -8,12 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from minitrain.errors import UserError
-from minitrain.hub.architectures import (
-    Model,
-    ModelConfig,
-    from_hub,
-    head_name,
-)
+from minitrain.hub.architectures import Model, ModelConfig, from_hub, head_name
 from minitrain.hub.chat_format import ChatFormat
 from minitrain.hub.configs import is_run, read_json
 from minitrain.hub.loading import MergedWeights, empty_model, initialiser, load_model

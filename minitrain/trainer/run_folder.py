@@ -10,8 +10,7 @@ import math
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, fields
-from datetime import date
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,17 +18,17 @@ import filelock
 from torch import Tensor
 
 from minitrain.common.files import atomically, flush, is_vacant, remove, rename, write_text
+from minitrain.common.flags import check_ranges
 from minitrain.common.terminal import warn
-from minitrain.cost.architectures import sizes_of
 from minitrain.errors import UserError
-from minitrain.hub.architectures import ARCHITECTURES, DEFAULT, ModelConfig
+from minitrain.hub.architectures import ModelConfig
 from minitrain.hub.configs import filled_in, read_json, size_in, wrong_field
 from minitrain.hub.loading import trained_parameters
 from minitrain.hub.repository import Conventions
 from minitrain.hub.tokenizer import BytePairs, Bytes, Tokenizer
 from minitrain.hub.weights import TensorFiles, Weights, write_model
 from minitrain.trainer.checkpoint import Checkpoint, checkpoints_in, save_checkpoint, step_of
-from minitrain.trainer.config import SHAPE, TrainConfig
+from minitrain.trainer.config import AUTO, TrainConfig
 
 FORMAT = 4
 # Values for the settings that a config.json does not have, if an older release wrote it. They are
@@ -132,31 +131,26 @@ class RunFolder:
 
     def settings(self, key: str) -> TrainConfig:
         """Return the flags as given ("request"), or with all defaults filled in ("train")."""
+        stored = self._record()
         with self._reading_config():
-            record = UNSAID | self._record()[key]
+            record = UNSAID | stored[key]
             # A null is left out where it is the default, since `AUTO` is not of its field's type.
             left_open = [f.name for f in fields(TrainConfig) if f.default is None]
             given = {k: x for k, x in record.items() if x is not None or k not in left_open}
             settings = filled_in(TrainConfig, given)
-            # `resolve` checks the flags' ranges later. The checks below are of values that are
-            # needed before that, or by commands that never call it.
-            sizes_of(settings.model)
-            if settings.today:
-                date.fromisoformat(settings.today)
-            if key == "train":
-                size_in(record, "micro_batch")
-            if settings.lora is not None:
-                size_in(record, "lora")
+            settings.model  # noqa: B018 (a model's config checks its own shape)
+            check_ranges(replace(settings, nproc=AUTO))  # torchrun may have started any number
             return settings
 
     def model_config(self) -> ModelConfig:
+        """Return the model that the settings describe, once config.json is known to agree."""
+        stored, config = self._record(), self.settings("train").model
         with self._reading_config():
-            record = self._record()
-            config = model_config_in(record)
-            for name in SHAPE:  # with other heads or fewer layers, the weights would still load
-                if (trained := record["train"][name]) != getattr(config, name):
-                    raise wrong_field(f"model's {name}", getattr(config, name), trained)
-            return config
+            # With other heads or fewer layers, the weights would still load.
+            for name, value in stored["model"].items():
+                if value != getattr(config, name):
+                    raise wrong_field(f"model's {name}", value, getattr(config, name))
+        return config
 
     def _record(self) -> dict[str, Any]:
         """Return the contents of config.json."""
@@ -164,8 +158,9 @@ class RunFolder:
             raise UserError(f"{self.path} is not a run: give a folder that `minitrain train` made")
         with self._reading_config():
             record = json.loads(self.config_file.read_bytes())
-            if size_in(record, "format") > FORMAT:
-                raise UserError(f"{self.path} is in a newer format: upgrade minitrain")
+            is_newer = size_in(record, "format") > FORMAT
+        if is_newer:
+            raise UserError(f"{self.path} is in a newer format: upgrade minitrain")
         return record
 
     @contextmanager
@@ -173,7 +168,7 @@ class RunFolder:
         """Turn whatever a wrong field raises into an error that names the file."""
         try:
             yield
-        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        except (UserError, ValueError, KeyError, TypeError, AttributeError) as error:
             trouble = f"it has no {error}" if isinstance(error, KeyError) else error
             raise UserError(
                 f"{self.config_file} is damaged, or is not minitrain's ({trouble}): mend or "
@@ -358,12 +353,6 @@ def last_run() -> RunFolder:
     if not numbered:
         raise UserError("there is nothing in runs/ to resume: name the run with --out")
     return RunFolder(max(numbered, key=lambda path: int(path.name)))
-
-
-def model_config_in(record: dict[str, Any]) -> ModelConfig:
-    if (name := record["train"].get("architecture", DEFAULT)) not in list(ARCHITECTURES):
-        raise wrong_field("architecture", name, " or ".join(ARCHITECTURES))
-    return filled_in(ARCHITECTURES[name], record["model"])
 
 
 def _settings_text(request: TrainConfig, config: TrainConfig) -> str:

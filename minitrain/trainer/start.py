@@ -22,7 +22,7 @@ from minitrain.inputs.records import Chat
 from minitrain.inputs.tokens import Examples
 from minitrain.parallel.full_state import Init
 from minitrain.trainer.checkpoint import Checkpoint, checkpoints_in, step_of
-from minitrain.trainer.config import AUTO, SHAPE, TrainConfig, resolve
+from minitrain.trainer.config import AUTO, TrainConfig, resolve
 from minitrain.trainer.fit import check_disk, check_fit
 from minitrain.trainer.log import tensorboard_writer
 from minitrain.trainer.machine import bf16_notes, torchrun_ranks
@@ -34,6 +34,7 @@ FINE_TUNING_LR = 1e-4  # the default for a new model would wreck a trained one
 LORA_LR = 1e-3  # an adapter starts from nothing, and has far fewer ways to move
 FINE_TUNING_EPOCHS = 3  # more, and a trained model learns its data by heart
 FINE_TUNING_CONTEXT = 512  # most chats fit it, and it fits a laptop
+SHAPE = ("layers", "heads", "width")
 COMMON_FIELDS = (*SHAPE, "vocab_size", "context", "dropout")  # of every model's config
 
 
@@ -278,17 +279,12 @@ def _check_continues(
     run: RunFolder, checkpoint: Checkpoint, config: TrainConfig, corpus: Corpus
 ) -> None:
     """Raise `UserError` unless this is the model and the text that `checkpoint` came from."""
-    if checkpoint.state.get("method", {}) != config.method:
+    saved = checkpoint.state["model"] | {"method": checkpoint.state.get("method", {})}
+    ours = vars(config.model) | {"method": config.method}
+    if differing := [name for name in saved if name != "dropout" and saved[name] != ours.get(name)]:
         raise UserError(
-            f"{checkpoint.path} was made by another method than {run.config_file} has, or from "
-            "another base: restore that file"
+            f"{run.config_file} has another {differing[0]} than {checkpoint.path}: restore it"
         )
-    for name, size in checkpoint.state["model"].items():
-        if name != "dropout" and getattr(config.model, name, None) != size:
-            raise UserError(
-                f"the model's {name} is {size} in {checkpoint.path}, and not in {run.config_file}: "
-                "restore that file"
-            )
     if corpus.checksum != checkpoint.state["corpus"]:
         raise UserError(
             f"the corpus has changed: {corpus.name} is not the text that {run.path} was "

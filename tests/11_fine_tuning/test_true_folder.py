@@ -14,6 +14,7 @@ import torch.distributed as dist
 from commands.saved_runs import files_of, result, saved
 from support import assert_same_bits
 
+from minitrain.common.flags import flag_name
 from minitrain.errors import UserError
 from minitrain.trainer import checkpoint as checkpoints
 from minitrain.trainer import loop
@@ -164,7 +165,7 @@ def test_slow_steps_are_saved_and_validated_by_the_clock(minitrain, tiny, monkey
         return step(*args)
 
     monkeypatch.setattr(Learner, "step", slowly)
-    monkeypatch.setattr(loop, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(loop, "monotonic", lambda: clock.now)
     monkeypatch.setattr(loop, "save", lambda *args: saves.append(args[2]))
     minitrain(f"train {tiny} --steps 7 --save-every {every} --eval-every {every} --out run")
     assert saves == [line["step"] for line in result("run")[1] if "val_loss" in line] == due
@@ -296,7 +297,7 @@ def test_a_wrong_field_is_named(minitrain, run, part, field, value, command):
     before, outcome = files_of("run"), minitrain(f"{command} run")
     [line] = outcome.err.splitlines()
     assert (outcome.status, files_of("run")) == (2, before)
-    assert field in line and "config.json" in line
+    assert (field in line or flag_name(field) in line) and "config.json" in line
 
 
 @pytest.mark.parametrize(("differing", "words"), [("text", "--data"), ("step", "copy the run")])

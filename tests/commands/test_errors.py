@@ -40,9 +40,9 @@ def refused(minitrain, tiny, monkeypatch):
         ("--lr nan", "--lr is nan", "positive"),
         ("--clip -1", "--clip is -1", "0 for no clipping"),
         ("--dropout 1", "--dropout is 1", "less than 1"),
-        ("--width 10 --heads 4", "4 heads", "--width 8 or 12"),
-        ("--batch-size 7", "2 ranks", "--batch-size 6 or 8"),
-        ("--micro-batch 4", "6 sequences", "1, 2, 3, 6, or --batch-size 8 or 16"),
+        ("--width 10 --heads 4", "a multiple of heads (4)", "--width"),
+        ("--batch-size 7", "2 ranks", "a multiple of 2"),
+        ("--micro-batch 4", "6 sequences", "1, 2, 3, 6, or another --batch-size"),
         ("--activation-budget lots", "'lots' is not a size", "500MB"),
         ("--activation-budget 1kB", "no plan fits", "at least"),
         ("--activation-budget 1GB --recompute full", "plans", "omit --recompute full"),
@@ -94,10 +94,9 @@ def test_the_shortest_text_that_the_message_asks_for_trains(minitrain, tiny):
     assert minitrain(f"train {tiny}").status == 0
 
 
-@pytest.mark.parametrize(("nproc", "cause"), [(100, "100 ranks need"), (4, "for the processes")])
-def test_each_process_counts_against_the_memory(refused, monkeypatch, nproc, cause):
+def test_each_process_counts_against_the_memory(refused, monkeypatch):
     monkeypatch.setattr(fit, "machine_memory", lambda: 4 * fit.PROCESS_BYTES + 1)
-    refused(f"--nproc {nproc} --batch-size 100", cause, "a smaller --nproc")
+    refused("--nproc 4 --batch-size 100", "for the processes", "a smaller --nproc")
 
 
 @pytest.mark.parametrize("how", ["on the CPU", "on a rank", "on CUDA", "in Python"])

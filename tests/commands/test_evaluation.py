@@ -2,7 +2,6 @@
 
 import json
 import sys
-from itertools import count
 from pathlib import Path
 
 import pytest
@@ -96,12 +95,13 @@ def test_speed_counts_no_padding_and_mfu_needs_a_known_gpu(monkeypatch, gpu, pea
     on_cpu = resolve(TrainConfig(architecture="llama", precision="bf16", device="cpu"))
     config = TrainConfig(**vars(on_cpu) | {"device": "cuda", "nproc": 2})
     answers = {"synchronize": None, "max_memory_allocated": 7, "get_device_name": gpu}
+    answers["get_device_capability"] = (8, 0)
     for name, answer in answers.items():
         monkeypatch.setattr(torch.cuda, name, lambda _, answer=answer: answer)
-    monkeypatch.setattr(log, "perf_counter", count(step=2).__next__)
+    monkeypatch.setattr(log, "perf_counter", lambda: 2)
     batch = padded_batch([Example([1] * n, [False] * (n - 1) + [True]) for n in (4, 8)])
 
-    figures = log.Stopwatch(config).figures(batch)
+    figures = log.step_costs(config, batch, started=0)
 
     flops = sum(n * flops_per_token(sizes_of(config.model).with_context(n)) for n in (3, 7))
     mfu = {"mfu": flops / 2 / (2 * peak)} if peak else {}

@@ -15,8 +15,8 @@ from safetensors.torch import load_file
 from support import assert_same_bits, random_batch
 
 import minitrain as mt
+from minitrain.cost.speed import offload_files
 from minitrain.offload.disk import File
-from minitrain.trainer import fit
 from minitrain.trainer.config import TrainConfig, resolve
 from minitrain.trainer.learner import Learner
 from minitrain.trainer.pretrained import Pretrained
@@ -49,9 +49,9 @@ def test_no_bit_changes(minitrain, tiny, common, saving):
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        ("--step-in-backward", "clipping needs the norm of all"),
-        ("--step-in-backward --clip 0 --micro-batch 4", "gradient accumulation"),
-        ("--step-in-backward --clip 0 --precision fp16", "loss scaler"),
+        ("--step-in-backward", "use --clip 0"),
+        ("--step-in-backward --clip 0 --micro-batch 4", "--micro-batch 12"),
+        ("--step-in-backward --clip 0 --precision fp16", "fp32 or bf16"),
         ("--offload disk --nproc 2 --zero 1", "use --zero 3"),
         ("--offload text.txt", "it is a file"),
         ("--offload=", "--offload is empty"),
@@ -134,7 +134,7 @@ def test_the_space_and_the_writes_that_are_announced_are_the_true_ones(flags):
     learner.step(random_batch(config.model, config.batch_size), 1)
     size = sum(file.size for file in files if file.bytes_written)
     written = sum(file.bytes_written for file in files) - before
-    assert fit.offload_bytes(config) == (size, written)
+    assert offload_files(config.job) == (size, written)
 
 
 def test_too_little_space_is_refused_with_the_figures(minitrain, tiny, monkeypatch):
