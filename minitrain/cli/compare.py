@@ -14,6 +14,7 @@ from minitrain.errors import UserError
 from minitrain.hub.chat_format import ChatFormat
 from minitrain.hub.configs import read_json
 from minitrain.hub.tokenizer import Bytes
+from minitrain.inputs.tokens import counted
 from minitrain.parallel.full_state import Init
 from minitrain.trainer.compare import (
     PLAIN,
@@ -117,7 +118,7 @@ def compare_sides(**flags: Any) -> Path:
 
     folder = RunFolder.create(request, sides["all together"].config, prefix="compare-").path
     size = f"{plain.model.parameter_count:,} parameters"
-    title = f"{size}, {plain.steps} steps, {plain.ranks_in_words}"
+    title = f"{size}, {plain.steps} steps, {counted(plain.nproc, 'rank')} on {plain.device}"
     figures = {}
     with emptied_on_failure(folder):
         say("\n".join([f"Training {len(sides)} ways: {title}", *corpus.notes]))

@@ -45,44 +45,36 @@ def evaluate(
     device: str | None = None,
     **reading: Any,
 ) -> None:
+    """The model computes in fp32, whatever it was trained in."""
     source = Pretrained.named(model)
-    figures, notes = evaluate_file(source, data, Reading(**reading), context, device)
-    for note in notes:
-        warn(note)
-    examples = f" in {figures['examples']:,} example(s)" if "examples" in figures else ""
-    in_words = f"Loss {figures['loss']:.4f} on {figures['tokens']:,} target tokens{examples}"
-    say(json.dumps(figures) if as_json else f"{in_words} of {data}")
-
-
-def evaluate_file(
-    source: Pretrained, path: str, reading: Reading, context: int | None, device: str | None
-) -> tuple[dict[str, Any], list[str]]:
-    """Return the figures, and notes on how the file was read. The model computes in fp32."""
     most = source.config.context
     if context is not None and not 1 <= context <= most:
         raise UserError(f"--context is {context}: use from 1 to {most}, the most for this model")
     device = find_device(device)
-    file = DataFile("--data", path, reading, source.chat_format())
+    file = DataFile("--data", data, Reading(**reading), source.chat_format())
     file.tokenize(whole=True)
     usual = min(most, EXAMPLE_CONTEXT if file.has_examples else TEXT_CONTEXT)
     context = context or context_for([file], usual, most)
-    data = file.fitted(context)
-    model, total, tokens = source.model_for_inference(device), 0.0, 0
-    end_in_the_loss(model, CHUNK)
-    steps = math.ceil(data.steps_per_epoch(BATCH, context))
-    for batch in tqdm(data.all_batches(BATCH, context), total=steps, leave=False, disable=None):
+    dataset = file.fitted(context)
+    for note in file.notes:
+        warn(note)
+
+    module, total, tokens = source.model_for_inference(device), 0.0, 0
+    end_in_the_loss(module, CHUNK)
+    steps = math.ceil(dataset.steps_per_epoch(BATCH, context))
+    for batch in tqdm(dataset.all_batches(BATCH, context), total=steps, leave=False, disable=None):
         micro_batch = max(1, TOKENS_AT_ONCE // batch.inputs.shape[1])
-        with evaluating(model):
-            total += sum(model(*each).item() for each in batch.to(device).split(micro_batch))
+        with evaluating(module):
+            total += sum(module(*each).item() for each in batch.to(device).split(micro_batch))
         tokens += batch.tokens
     if not math.isfinite(total):
-        raise UserError(f"the loss is {total}, so {source.source} has diverged: use a lower --lr")
+        raise UserError(f"the loss is {total}, so {model} has diverged: use a lower --lr")
 
-    figures: dict[str, Any] = {"loss": total / tokens, "tokens": tokens, "context": context}
-    if isinstance(data, Examples):
-        figures |= {
-            "examples": len(data),
-            "cut": len(file.tally.cut),
-            "dropped": file.tally.dropped,
-        }
-    return figures | {"lost_characters": file.lost.total()}, file.notes
+    figures = {"loss": total / tokens, "tokens": tokens, "context": context}
+    in_words = f"Loss {total / tokens:.4f} on {tokens:,} target tokens"
+    if isinstance(dataset, Examples):
+        tally = file.tally
+        figures |= {"examples": len(dataset), "cut": len(tally.cut), "dropped": tally.dropped}
+        in_words += f" in {len(dataset):,} example(s)"
+    figures["lost_characters"] = file.lost.total()
+    say(json.dumps(figures) if as_json else f"{in_words} of {data}")

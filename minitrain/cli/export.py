@@ -7,7 +7,6 @@ from typing import Any
 from minitrain.common.files import emptied_on_failure, is_vacant
 from minitrain.common.terminal import say
 from minitrain.errors import UserError
-from minitrain.hub.chat_format import ChatFormat
 from minitrain.hub.export import export_adapter, export_model
 from minitrain.hub.loading import trained_parameters
 from minitrain.hub.repository import Repository, stopping_at
@@ -32,10 +31,10 @@ def export(run: Path, folder: Path, adapter: bool = False) -> None:
     config, request = trained.model_config(), trained.settings("request")
     if adapter and not request.lora:
         raise UserError(f"{run} was trained without --lora, so it has no adapter: omit --adapter")
-    weights = trained.weights() if adapter else Pretrained(str(run)).weights()
-    chat = ChatFormat(trained.tokenizer(), trained.conventions())
+    source = Pretrained(str(run))
+    weights = trained.weights() if adapter else source.weights()
+    chat, conventions = source.chat_format(), source.conventions()
     tokenizer = chat.tokenizer.to_json()
-    conventions = trained.conventions()
     if chat.has_own_end_of_turn:
         conventions = stopping_at(chat.stop_tokens, conventions)
     with emptied_on_failure(folder):

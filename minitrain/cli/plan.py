@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from minitrain.cli.plan_report import Report
 from minitrain.common.flags import NOT_NEGATIVE, Range, check_ranges, flag, up_to
 from minitrain.common.terminal import say
-from minitrain.cost.architectures import LARGEST, PRESETS, Sizes, of_size, sizes_of
+from minitrain.cost.architectures import PRESETS, Sizes, of_size, sizes_of
 from minitrain.cost.hardware import HARDWARE, Hardware
 from minitrain.cost.job import Job, check_methods
 from minitrain.cost.search import obstacle_to_splitting
@@ -205,12 +205,10 @@ def find_model(name: str) -> Sizes:
         return PRESETS[preset]
     if path := _config_file(name):
         try:
-            if (model := _from_config(path)).parameters > LARGEST:
-                raise ValueError("it has more than 1000T parameters")
-            return model
+            return _from_config(path)
         except KeyError as error:
             raise ValueError(f"{path} has no {error}: use a model's config.json") from None
-        except (ValueError, TypeError, AttributeError, RecursionError) as error:
+        except (ValueError, TypeError, AttributeError) as error:
             raise ValueError(
                 f"cannot use {path} ({error}): mend it, or give a count such as 7B"
             ) from None

@@ -1,13 +1,12 @@
 """`minitrain sample`: from a prompt to printed text."""
 
-import math
 from dataclasses import dataclass
 from itertools import chain, takewhile
 from typing import Any
 
 import torch
 
-from minitrain.common.flags import SEEDS, Range, check_ranges, flag
+from minitrain.common.flags import NOT_NEGATIVE, SEEDS, Range, check_ranges, flag
 from minitrain.common.terminal import say, warn
 from minitrain.errors import UserError
 from minitrain.hub.chat_format import ChatFormat
@@ -19,7 +18,6 @@ from minitrain.trainer.pretrained import Pretrained
 
 MODEL = "a run, a folder that transformers saved, or a name on the Hugging Face Hub"
 REPLY_LENGTH = 500  # tokens
-FROM_ZERO = Range(lambda x: 0 <= x < math.inf, "0 or more")
 
 
 @dataclass(frozen=True)
@@ -30,9 +28,9 @@ class SampleConfig:
     chat: bool = flag(False, "give the prompt as a user's message, and print the reply")
     system: str | None = flag(None, "with --chat, a system message to put first")
     length: int | None = flag(
-        None, "the most tokens to write (default: 60, or 500 for bytes or a reply)", FROM_ZERO
+        None, "the most tokens to write (default: 60, or 500 for bytes or a reply)", NOT_NEGATIVE
     )
-    temperature: float = flag(TEMPERATURE, "0 takes the likeliest token", FROM_ZERO)
+    temperature: float = flag(TEMPERATURE, "0 takes the likeliest token", NOT_NEGATIVE)
     top_k: int | None = flag(
         None,
         "draw from only this many of the likeliest tokens",

@@ -128,7 +128,7 @@ def _summary(start: Start, run: RunFolder, resume: bool) -> str:
         f"{counted(config.steps, 'step')} of {counted(config.batch_size, 'sequence')} with up to "
         f"{config.length:,} tokens, which is {_in_epochs(epochs)}",
         f"{config.precision}{optimizer}, recompute {config.recompute}, ZeRO {config.zero}, "
-        f"{config.ranks_in_words}, into {run.path}",
+        f"{counted(config.nproc, 'rank')} on {config.device}, into {run.path}",
     ]
     if config.lora:
         frozen = "its blocks' matrices in NF4" if config.quantize else "the model"
@@ -180,11 +180,9 @@ def _warn_if_worse(metrics: list[dict[str, Any]], config: TrainConfig) -> None:
         return
     # Validation text that is just harder leaves the training loss low, and beats a blind guess.
     if last > first + FAR or final > math.log(config.vocab_size) + FAR:
-        memorised = ", or fewer --steps if it has learnt the text by heart" if last < first else ""
-        where = " in validation" if "val_loss" in metrics[-1] else ""
         warn(
-            f"minitrain: warning: the loss began at {first:.3g} and ended at {final:.3g}{where}: "
-            f"use an --lr below {config.lr:g}{memorised}"
+            f"minitrain: warning: the loss began at {first:.3g} and ended at {final:.3g}: use an "
+            f"--lr below {config.lr:g}, or fewer --steps if it has learnt the text by heart"
         )
 
 

@@ -93,7 +93,7 @@ def priced_options(job: Job) -> dict[str, Option]:
     whole = next(option.stored for option in listed if option.name == "none") + adapters
 
     options = {"none": Option("none", whole, whole, 0)}
-    for name, stored, working in listed:
+    for name, stored, working, _ in listed:
         # With those of the adapters, the matmuls' results are as large as all the rest.
         if name != "none" and not (name == "matmuls" and job.lora):
             cost = round(_second_forward_seconds(job, name, whole) / TICK)

@@ -1,17 +1,15 @@
 """A GPT and a Llama in numbers: their weights, what they save for backward, and known shapes."""
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import torch
 
+from minitrain.activations.plan import Option
 from minitrain.cost.hardware import AttentionBytes, Kernels, attention_bytes
 from minitrain.hub.architectures import ModelConfig
 from minitrain.llama import LlamaConfig
 from minitrain.measure.formulas import FP32, INT64, activation_bytes, block_activation_bytes
 from minitrain.model import GPTConfig
-
-LARGEST = 10**15  # parameters
 
 
 @dataclass(frozen=True)
@@ -37,42 +35,46 @@ class Sizes:
         return replace(self, config=replace(self.config, context=context))
 
 
-class BlockBytes(NamedTuple):
-    """What a block holds for backward, if it is run in one way."""
-
-    name: str  # "none" or "full" recomputation, or the results that are kept from it
-    stored: int  # from its forward until its backward
-    working: int  # during its backward, including `stored`
-
-
 def sizes_of(config: ModelConfig) -> Sizes:
-    return _gpt_sizes(config) if isinstance(config, GPTConfig) else _llama_sizes(config)
+    width = config.width
+    if isinstance(config, GPTConfig):
+        root = (config.vocab_size + config.context + 2) * width
+        return Sizes(config, config.parameter_count, root, 12 * width**2, 4 * width)
+    root = ((1 if config.tied else 2) * config.vocab_size + 1) * width
+    matrices = (2 * sum(_attention_widths(config)) + 3 * config.mlp_width) * width
+    return Sizes(config, config.parameter_count, root, matrices, config.mlp_width)
+
+
+def outer_bytes(config: ModelConfig, sequences: int, dtype: torch.dtype) -> tuple[int, int]:
+    """Return the bytes that forward saves before the first block, and after the last."""
+    tokens = sequences * config.context
+    if isinstance(config, GPTConfig):
+        mask = tokens * config.width * dtype.itemsize if config.dropout else 0  # the embeddings'
+        blocks = config.layers * block_activation_bytes(config, sequences, dtype)
+        return mask, activation_bytes(config, sequences, dtype) - blocks - mask
+    # All of a Llama's blocks share one table of cosines and sines.
+    rotation = 2 * config.context * config.head_width * dtype.itemsize
+    # For each token: an input and a target, the last norm, and the log-probabilities.
+    ends = 2 * INT64 + _norm_bytes(config, dtype.itemsize) + config.vocab_size * FP32
+    scalars = 3 * FP32  # the loss, its count and its gradient
+    return rotation, tokens * ends + scalars
 
 
 def block_options(
     config: ModelConfig, sequences: int, dtype: torch.dtype, kernels: Kernels
-) -> list[BlockBytes]:
-    """List the ways to run one block, with more or less of it recomputed."""
+) -> list[Option]:
+    """List the ways to run one block, with their bytes but no cost yet.
+
+    Each is named "none" or "full" for its recomputation, or else for the results that it keeps.
+    """
     if isinstance(config, GPTConfig):
         return _gpt_block_options(config, sequences, dtype, kernels)
     return _llama_block_options(config, sequences, dtype, kernels)
 
 
-def outer_bytes(config: ModelConfig, sequences: int, dtype: torch.dtype) -> tuple[int, int]:
-    """Return the bytes that forward saves before the first block, and after the last."""
-    if isinstance(config, GPTConfig):
-        return _gpt_outer_bytes(config, sequences, dtype)
-    return _llama_outer_bytes(config, sequences, dtype)
-
-
-def _gpt_sizes(config: GPTConfig) -> Sizes:
-    root = (config.vocab_size + config.context + 2) * config.width
-    return Sizes(config, config.parameter_count, root, 12 * config.width**2, 4 * config.width)
-
-
 def _gpt_block_options(
     config: GPTConfig, sequences: int, dtype: torch.dtype, kernels: Kernels
-) -> list[BlockBytes]:
+) -> list[Option]:
     width, tokens = config.width, sequences * config.context
     everything = block_activation_bytes(config, sequences, dtype)
     vectors = tokens * width * dtype.itemsize  # one for each token, as in the block's input
@@ -82,16 +84,13 @@ def _gpt_block_options(
         in_attention, result = _attention_bytes(config, sequences, dtype, kernels)
         everything += in_attention - _attention_bytes(config, sequences, dtype, "cpu").saved
 
-    options = [
-        BlockBytes("full", vectors, everything),
-        BlockBytes("none", everything, everything),
-    ]
+    options = [Option("full", vectors, everything, 0), Option("none", everything, everything, 0)]
     if result is not None:
         # The second run stops before `down`, unless a dropout follows that.
         matmuls = (9 if config.dropout else 8) * vectors
         options += [
-            BlockBytes("attention", vectors + result, everything),
-            BlockBytes("matmuls", vectors + result + matmuls, everything),
+            Option("attention", vectors + result, everything, 0),
+            Option("matmuls", vectors + result + matmuls, everything, 0),
         ]
     return options
 
@@ -106,22 +105,9 @@ def _attention_bytes(
     return AttentionBytes(saved, result)
 
 
-def _gpt_outer_bytes(config: GPTConfig, sequences: int, dtype: torch.dtype) -> tuple[int, int]:
-    """Before the blocks, only the mask of the embeddings' dropout is saved."""
-    mask = sequences * config.context * config.width * dtype.itemsize if config.dropout else 0
-    blocks = config.layers * block_activation_bytes(config, sequences, dtype)
-    return mask, activation_bytes(config, sequences, dtype) - blocks - mask
-
-
-def _llama_sizes(config: LlamaConfig) -> Sizes:
-    root = ((1 if config.tied else 2) * config.vocab_size + 1) * config.width
-    matrices = (2 * sum(_attention_widths(config)) + 3 * config.mlp_width) * config.width
-    return Sizes(config, config.parameter_count, root, matrices, config.mlp_width)
-
-
 def _llama_block_options(
     config: LlamaConfig, sequences: int, dtype: torch.dtype, kernels: Kernels
-) -> list[BlockBytes]:
+) -> list[Option]:
     size, (queries, keys) = dtype.itemsize, _attention_widths(config)
     width, hidden, tokens = config.width, config.mlp_width, sequences * config.context
     in_attention, result = attention_bytes(config, sequences, dtype, kernels)
@@ -132,10 +118,7 @@ def _llama_block_options(
     on_top = inputs if size < FP32 else 0
     working = everything + on_top
 
-    options = [
-        BlockBytes("full", inputs, working),
-        BlockBytes("none", everything, everything),
-    ]
+    options = [Option("full", inputs, working, 0), Option("none", everything, everything, 0)]
     if result is not None:
         attention = inputs + result
         matmuls = attention + tokens * (queries + 2 * keys + width + 2 * hidden) * size
@@ -143,19 +126,10 @@ def _llama_block_options(
         first_norm = tokens * _norm_bytes(config, size) + on_top - inputs
         rotating = matmuls + first_norm + tokens * (queries + keys) * size
         options += [
-            BlockBytes("attention", attention, working),
-            BlockBytes("matmuls", matmuls, max(working, rotating)),
+            Option("attention", attention, working, 0),
+            Option("matmuls", matmuls, max(working, rotating), 0),
         ]
     return options
-
-
-def _llama_outer_bytes(config: LlamaConfig, sequences: int, dtype: torch.dtype) -> tuple[int, int]:
-    """All the blocks share one table of cosines and sines, which is saved before the first."""
-    rotation = 2 * config.context * config.head_width * dtype.itemsize
-    # For each token: an input and a target, the last norm, and the log-probabilities.
-    ends = 2 * INT64 + _norm_bytes(config, dtype.itemsize) + config.vocab_size * FP32
-    scalars = 3 * FP32  # the loss, its count and its gradient
-    return rotation, sequences * config.context * ends + scalars
 
 
 def _attention_widths(config: LlamaConfig) -> tuple[int, int]:
@@ -183,7 +157,7 @@ def _llama_3(layers: int, heads: int, mlp_width: int) -> Sizes:
 
 def of_size(parameters: int) -> Sizes:
     """Guess a GPT's shape from its size alone: about one block for every 128 of width."""
-    if not 10**6 <= parameters <= LARGEST:
+    if not 10**6 <= parameters <= 10**15:
         raise ValueError(f"{parameters:,} parameters are out of range: use 1M to 1000T")
     heads = max(2, round((parameters * 128 / 12) ** (1 / 3) / 64))
     width = 64 * heads

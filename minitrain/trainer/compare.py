@@ -104,23 +104,18 @@ class Speed(NamedTuple):
 
     seconds: float
     tokens_per_second: float
-    has_diverged: bool
 
 
 def time_steps(learn: Callable[..., Any], config: TrainConfig, corpus: Corpus, steps: int) -> Speed:
-    """Call `learn(batch, step)` for this many steps, or until the loss is no longer finite."""
+    """Call `learn(batch, step)` for this many steps. It must wait for its GPU to finish."""
     seconds, speeds = [], []
     for step in range(1, steps + 1):
         batch = _batch(config, corpus, step)
         started = time.perf_counter()
-        loss = learn(batch, step)["loss"]  # a Python number, so a GPU has had to finish
+        learn(batch, step)
         seconds.append(time.perf_counter() - started)
         speeds.append(batch.inputs.numel() / seconds[-1])
-        if not math.isfinite(loss):
-            break
-    return Speed(
-        median(seconds[1:] or seconds), median(speeds[1:] or speeds), not math.isfinite(loss)
-    )
+    return Speed(median(seconds[1:]), median(speeds[1:]))
 
 
 def _batch(config: TrainConfig, corpus: Corpus, step: int) -> Batch:
@@ -154,18 +149,16 @@ def measure_side(name: str, config: TrainConfig, corpus: Corpus) -> SideOutcome:
 
 
 def _train_side(config: TrainConfig, corpus: Corpus) -> SideOutcome | None:
-    """Return None if training diverges. The last two steps are metered, and not timed."""
+    """Return None if fp16 overflows for good. The last two steps are metered, and not timed."""
     learner, last = Learner(config), config.steps
     batches = {step: _batch(config, corpus, step) for step in (last - 1, last)}
     try:
         speed = time_steps(learner.step, config, corpus, last - 2)
-        if speed.has_diverged:
-            return None
         with measure_traffic() as traffic:
             learner.step(batches.pop(last - 1), last - 1)
         with measure_memory(learner.optimizer) as memory:
             learner.step(batches.pop(last), last)
-    except FloatingPointError:  # the gradients overflow even at the lowest loss scale
+    except FloatingPointError:
         return None
     peak = memory.at_peak.by_kind
     return SideOutcome(peak, speed.seconds, traffic.sent, _validate(learner, corpus))

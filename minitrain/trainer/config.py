@@ -218,10 +218,6 @@ class TrainConfig:
         return {n: x for n in names if (x := getattr(self, n)) != getattr(TrainConfig, n)}
 
     @property
-    def ranks_in_words(self) -> str:
-        return f"{self.nproc} rank{'' if self.nproc == 1 else 's'} on {self.device}"
-
-    @property
     def trains_in_place(self) -> bool:
         """Whether the command's own process can train, with no ranks started for it."""
         return self.nproc == 1 and bool(self.offload or not self.zero)

@@ -13,7 +13,7 @@ from minitrain.hub.chat_format import ChatFormat
 from minitrain.hub.configs import is_run, read_json
 from minitrain.hub.loading import MergedWeights, empty_model, initialiser, load_model
 from minitrain.hub.repository import SHORT_NAMES, Conventions, Repository, conventions_of
-from minitrain.hub.tokenizer import Tokenizer
+from minitrain.hub.tokenizer import Bytes, Tokenizer
 from minitrain.hub.weights import Weights
 from minitrain.measure.formulas import FP32
 from minitrain.trainer.fit import machine_memory
@@ -65,7 +65,7 @@ class Pretrained:
 
     def tokenizer(self) -> Tokenizer:
         if self._run and not self.files.find("tokenizer.json") and self.config.vocab_size == 256:
-            return self._run.tokenizer()
+            return Bytes()
         tokenizer = self.files.tokenizer()
         if tokenizer.size > self.config.vocab_size:
             raise UserError(

@@ -25,7 +25,7 @@ from minitrain.hub.architectures import ModelConfig
 from minitrain.hub.configs import filled_in, read_json, size_in, wrong_field
 from minitrain.hub.loading import trained_parameters
 from minitrain.hub.repository import Conventions
-from minitrain.hub.tokenizer import BytePairs, Bytes, Tokenizer
+from minitrain.hub.tokenizer import Bytes, Tokenizer
 from minitrain.hub.weights import TensorFiles, Weights, write_model
 from minitrain.trainer.checkpoint import Checkpoint, checkpoints_in, save_checkpoint, step_of
 from minitrain.trainer.config import AUTO, TrainConfig
@@ -199,11 +199,6 @@ class RunFolder:
         if not all(isinstance(record, dict) for record in found.values()):
             raise UserError(f"{self.conventions_file} is damaged: restore it")
         return found
-
-    def tokenizer(self) -> Tokenizer:
-        if self.tokenizer_file.exists() or self.model_config().vocab_size != 256:
-            return BytePairs(self.tokenizer_file)
-        return Bytes()
 
     def metrics(self, costs: bool = False) -> list[dict[str, Any]]:
         """Return each step's figures. Its speed and memory are left out, unless `costs` is set."""

@@ -76,7 +76,7 @@ def prepare(flags: dict[str, Any], earlier: RunFolder | None) -> Start:
     _check_before_reading(request)
 
     # 2. The data, in that model's tokens.
-    origin = source or (earlier if saved else None)
+    origin = Pretrained(str(earlier.path)) if earlier and saved else source
     tokenizer, conventions = (origin.tokenizer(), origin.conventions()) if origin else (Bytes(), {})
     today = date.fromisoformat(request.today) if request.today else None
     chat = ChatFormat(tokenizer, conventions, today, old_rules=bool(saved) and request.rules == 1)

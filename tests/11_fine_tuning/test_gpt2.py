@@ -75,7 +75,7 @@ def test_transformers_generates_from_an_export_what_we_sample(minitrain, tiny, t
 
     assert not any(report.values())
     text = "".join(map(chr, range(600))) + "世 99 bottles"
-    assert tokenizer(text).input_ids == encoded(run.tokenizer(), [text])
+    assert tokenizer(text).input_ids == encoded(Pretrained(str(run.path)).tokenizer(), [text])
     assert_same_logits(Pretrained(str(run.path)).load_model(), theirs, torch.randint(256, (2, 24)))
     assert_same_bits(
         imported("exported").state_dict(), Pretrained(str(run.path)).load_model().state_dict()
@@ -93,7 +93,7 @@ def test_fine_tuning_starts_from_the_weights_and_needs_them_no_more(minitrain, t
     assert minitrain("train --resume --out run --steps 4 --zero 0").status == 0
     minitrain(f"train {QUICK} --init-from run --out again --lr 1e-30")
     assert_same_bits(load_file("again/model.safetensors"), dict(imported(tiny_gpt2).state_dict()))
-    assert RunFolder(Path("again")).tokenizer().unit == "tokens"
+    assert Pretrained("again").tokenizer().unit == "tokens"
 
 
 def test_a_run_on_bytes_can_be_started_from_too(minitrain, tiny):

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -93,7 +94,7 @@ def test_tensorboard_names_its_extra(minitrain, tiny, monkeypatch):
 @pytest.mark.parametrize(("gpu", "peak"), [("NVIDIA A100-SXM4-40GB", 312e12), ("RTX A1000", None)])
 def test_speed_counts_no_padding_and_mfu_needs_a_known_gpu(monkeypatch, gpu, peak):
     on_cpu = resolve(TrainConfig(architecture="llama", precision="bf16", device="cpu"))
-    config = TrainConfig(**vars(on_cpu) | {"device": "cuda", "nproc": 2})
+    config = replace(on_cpu, device="cuda", nproc=2)
     answers = {"synchronize": None, "max_memory_allocated": 7, "get_device_name": gpu}
     answers["get_device_capability"] = (8, 0)
     for name, answer in answers.items():

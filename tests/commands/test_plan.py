@@ -114,7 +114,6 @@ LLAMA = {
         *(({"hidden_size": bad}, "hidden_size") for bad in ("32", 32.5, True, 10**400)),
         *(({"num_key_value_heads": bad}, "num_key_value_heads") for bad in (-2, "2")),
         ({"num_key_value_heads": 3}, "kv_heads"),
-        ({"hidden_size": 10**9}, "1000T"),
         ({"tie_word_embeddings": "false"}, "tie_word_embeddings"),
         ({"model_type": "gpt2", "n_positions": None, "max_position_embeddings": 0}, "max_position"),
     ],
