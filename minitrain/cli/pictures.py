@@ -68,7 +68,7 @@ def save_ladder(ladder: dict[str, Any], path: Path) -> None:
         axes.margins(x=0.18, y=0.02)
 
     losses = [rung["val_loss"] or math.nan for rung in rungs.values()]
-    loss.scatter(losses, names, c=colours, zorder=2)
+    loss.scatter(losses, range(len(rungs)), c=colours, zorder=2)
     for place, value in enumerate(losses):
         label = loss.annotate(f"{value:.3f}", (value, place), (6, -3), textcoords="offset points")
         label.set_bbox({"color": "white", "pad": 0.5})  # a dotted line may pass behind it

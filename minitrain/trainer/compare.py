@@ -199,7 +199,7 @@ def climb(
         work = _measure_rung if checksums else partial(_measure_first_rung, seeds=seeds)
         [outcome] = in_new_processes(rung.config, work, corpus, init, scratch / "rung.safetensors")
         checksums[name] = outcome.weights
-        is_same = checksums.get(rung.below) == outcome.weights
+        is_same = checksums.get(rung.below) == outcome.weights and math.isfinite(outcome.val_loss)
         yield name, replace(outcome, below=rung.below, same_bits=is_same)
 
 
@@ -225,9 +225,11 @@ def _measure_rung(config: TrainConfig, corpus: Corpus, init: Init, path: Path) -
     """Validate in fp32, as `eval` does. bf16 would round away much of what a short run learns."""
     peak, speed = _train_rung(config, corpus, init, path)
     trained = Weights(TensorFiles([path]), "")
-    in_fp32 = replace(config, precision="fp32")
-    loss = _validate(Learner(in_fp32, init if config.lora else trained.fill, trained.fill), corpus)
-    return RungOutcome(None, peak, speed, loss, trained.checksum(sorted(trained.files.shapes)))
+    names, loss = sorted(trained.files.shapes), math.nan
+    if all(trained.read(name).isfinite().all() for name in names):  # or else it has diverged
+        in_fp32, weights = replace(config, precision="fp32"), init if config.lora else trained.fill
+        loss = _validate(Learner(in_fp32, weights, trained.fill), corpus)
+    return RungOutcome(None, peak, speed, loss, trained.checksum(names))
 
 
 def _measure_first_rung(

@@ -1,16 +1,12 @@
 """`minitrain compare` measures each side, or each rung of the ladder, on the same training."""
 
 import json
-import math
 import subprocess
 import sys
-from dataclasses import asdict, replace
 from pathlib import Path
 
 import pytest
 
-from minitrain.cli.compare import as_json, rung_line
-from minitrain.cli.pictures import save_ladder
 from minitrain.trainer import compare, fit
 from minitrain.trainer.run_folder import RunFolder
 
@@ -100,15 +96,14 @@ def test_rungs_that_are_too_large_are_left_out(minitrain, tiny, in_this_process,
     assert "too large for this machine" in outcome.out and "With 3 seeds, offload" in outcome.out
 
 
-def test_a_rung_that_diverged_is_shown_as_such():
-    fine = compare.RungOutcome(None, 10**9, 100.0, 2.0, "a", other_seeds=[math.nan])
-    outcomes = {"plain": fine, "LoRA": replace(fine, below="plain", val_loss=math.nan)}
-    assert "diverged" in rung_line("LoRA", outcomes["LoRA"])
-    rungs = {name: asdict(outcome) for name, outcome in outcomes.items()}
-    record = json.loads(as_json({"title": "a $\\title$", "rungs": rungs}))
-    assert record["rungs"]["LoRA"]["val_loss"] is None
-    save_ladder(record, Path("ladder.png"))
-    assert Path("ladder.png").stat().st_size
+def test_a_rung_that_diverged_is_shown_as_such(minitrain, tiny, in_this_process):
+    minitrain(f"train {tiny} --width 64 --layers 1 --out $_$")  # a title is no formula
+    flags = "--init-from $_$ --data text.txt --steps 4 --context 8 --threads 1 --device cpu"
+    outcome = minitrain(f"compare --ladder {flags} --lr 1e30 --seeds 2 --out ladder")
+    assert outcome.status == 0 and outcome.out.count("diverged") == 11
+    assert "the bits of" not in outcome.out
+    assert {rung["val_loss"] for rung in rungs_in("ladder").values()} == {None}
+    assert Path("ladder/ladder.png").stat().st_size
 
 
 @pytest.mark.parametrize(
