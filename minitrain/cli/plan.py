@@ -258,7 +258,9 @@ def _config_file(name: str) -> Path | None:
 
 def _from_config(path: Path) -> Sizes:
     if is_run(record := json.loads(path.read_bytes())):
-        return sizes_of(replace(RunFolder(path.parent).model_config(), dropout=0.0))
+        run = RunFolder(path.parent)
+        run.config_file = path  # which may be a copy with another name
+        return sizes_of(replace(run.model_config(), dropout=0.0))
     kind = record["model_type"]
     if kind in ("llama", "mistral", "qwen2"):  # how they rotate, and the like, changes no cost
         keys = [*(key for key, _ in SIZES.values()), "num_key_value_heads"]
