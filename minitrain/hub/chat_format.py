@@ -254,5 +254,6 @@ def _blot(match: re.Match[str]) -> str:
 def _template_in(settings: dict[str, Any]) -> str | None:
     template = settings.get("chat_template")
     if isinstance(template, list):  # several, each for a purpose
-        return {entry["name"]: entry["template"] for entry in template}.get("default")
-    return template
+        named = (entry for entry in template if isinstance(entry, dict))
+        template = next((e.get("template") for e in named if e.get("name") == "default"), None)
+    return template if isinstance(template, str) else None

@@ -92,7 +92,10 @@ class Repository:
         # Offline, nothing says that the single file does not exist. The shards' index does.
         has_shards = self._is_cached(INDEX) and not self._is_cached(*names)
         if (has_shards or not self.find(*names)) and (index := self.find(INDEX)):
-            names = sorted(set(read_json(index).get("weight_map", {}).values()))
+            places = read_json(index).get("weight_map", {})
+            names = sorted(set(map(str, places.values()))) if isinstance(places, dict) else []
+            if not names or not all(map(str.isprintable, names)):
+                raise UserError(f"the weight_map of {index} is damaged: restore it")
         try:
             return TensorFiles([self.require(name) for name in names])
         except ValueError as error:
