@@ -4,8 +4,8 @@ Whatever works element by element, such as AdamW's step, gives the same result o
 combines elements does not: the norm of a piece is not the norm of the whole. Stock PyTorch takes a
 shard for a whole parameter, and would go wrong without a word. So the tensors themselves refuse:
 
-    ShardGradient    a shard's `.grad` refuses torch's clipping by the norm, and its `GradScaler`
-    ElementWise      during the step of an unknown optimizer, all that it sees refuses to be summed
+    ShardGradient    a shard's `.grad` refuses to have its norm taken, and torch's `GradScaler`
+    ElementWise      during the step of an unknown optimizer, only element-wise operations work
 
 `sum_over_gradients` is how our own clipping and loss scaler get the whole model's answer.
 """
@@ -24,8 +24,9 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
+from minitrain.common.nested import tensors_in
 from minitrain.common.pieces import condensed
-from minitrain.common.torch_internals import DisableTorchFunctionSubclass, slots_of
+from minitrain.common.torch_internals import DisableTorchFunctionSubclass, PlainDispatchMode
 from minitrain.parallel.collectives import from_every_rank, peers
 
 # The attributes of a plain tensor, which `Shard` wraps.
@@ -36,11 +37,11 @@ _GRAD: Any = Tensor.grad
 class Shard(nn.Parameter):
     """One rank's piece of a parameter."""
 
-    is_whole: bool  # on a single rank, a vector's shard is the vector
-    has_peers: bool  # other ranks hold the rest of the parameter
-    start: int  # the place of its first element in the whole parameter
-    data_writes: Tensor  # an empty tensor, whose version counts the writes through `.data`
-    step_hooks: "StepHooks"
+    is_whole = False  # on a single rank, a vector's shard is the vector
+    has_peers = True  # other ranks hold the rest of the parameter
+    start = 0  # the place of its first element in the whole parameter
+    # An empty tensor, whose version counts the writes through `.data`. Each unit has its own.
+    data_writes = torch.empty(0, device="cpu")
     in_step: object = None  # stands for the call of an optimizer's `step` that is at work on it
     # Where the gradient is kept elsewhere, `.grad` shows this in its place. So every way of
     # zeroing a gradient finds something to zero.
@@ -72,24 +73,12 @@ class Shard(nn.Parameter):
         self.stand_in = self.in_step = None
         _GRAD.__set__(self, gradient)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        with plain_tensors():
-            copied = nn.Parameter(self.detach().clone(), self.requires_grad)
-        return memo.setdefault(id(self), make_shard(copied, self.is_whole))
 
-
-def make_shard(parameter: Any, is_whole: bool = False, data_writes: Tensor | None = None) -> Shard:
+def make_shard(parameter: Any) -> Shard:
     """Change a parameter's class in place, since an optimizer may already refer to it."""
-    if not isinstance(parameter, Shard):
-        parameter.__class__ = _subclass(Shard, parameter.__class__)
-    parameter.is_whole, parameter.has_peers = is_whole, bool(peers())
-    parameter.data_writes = new_counter() if data_writes is None else data_writes
-    parameter.step_hooks = StepHooks.shared()
+    parameter.__class__ = _subclass(Shard, parameter.__class__)
+    parameter.has_peers = bool(peers())
     return parameter
-
-
-def new_counter() -> Tensor:
-    return torch.empty(0, device="cpu")
 
 
 def is_shard(parameter: Tensor) -> bool:
@@ -103,16 +92,6 @@ def start_of(parameter: Tensor) -> int:
 
 def is_offloaded(parameter: Tensor) -> bool:
     return "on_disk" in vars(parameter)
-
-
-def refuse_shards(module: nn.Module, _inputs: Any) -> None:
-    """Keep a module from computing with shards. This is a forward pre-hook."""
-    for name, parameter in slots_of(module)[0].items():
-        if isinstance(parameter, Shard) and not parameter.is_whole:
-            raise RuntimeError(
-                f"a {type(module).__name__} was called outside its unit, where its {name} is only "
-                "a shard: call it from the model's forward, or list it in `units`"
-            )
 
 
 # Questions about the whole gradient.
@@ -150,44 +129,37 @@ def _sum_on_this_rank(parameters: Sequence[Tensor], measure: Callable[[Tensor], 
 # that knows what a shard is.
 plain_tensors = DisableTorchFunctionSubclass
 
-NORMS = {"norm", "linalg_norm", "linalg_vector_norm", "foreach_norm"}
-NOT_ELEMENT_WISE = NORMS | {
-    *("sum", "nansum", "mean", "nanmean", "prod", "std", "var", "std_mean", "var_mean"),
-    *("max", "min", "amax", "amin", "aminmax", "argmax", "argmin", "foreach_max", "count_nonzero"),
-    *("median", "quantile", "sort", "argsort", "topk", "kthvalue", "cumsum", "roll", "flip"),
-    *("matmul", "rmatmul", "mm", "bmm", "mv", "addmm", "baddbmm", "addmv", "linear", "einsum"),
-    *("dot", "vdot", "inner", "outer", "tensordot", "svd", "svd_lowrank", "qr", "trace", "dist"),
-    *("softmax", "logsumexp", "normalize", "renorm", "cosine_similarity", "layer_norm", "rms_norm"),
-}
 
+class _Watched(Tensor):
+    """A copy or a pickle of it is a plain tensor."""
 
-class _SavedPlain(Tensor):
-    """A copy or a pickle of it is a plain tensor, or else a parameter as before."""
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        if isinstance(self, nn.Parameter):
-            return super().__deepcopy__(memo)
+    def __deepcopy__(self, _memo: Any) -> Any:
         with plain_tensors():
-            return memo.setdefault(id(self), self.detach().clone())
+            return self.detach().clone()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        if isinstance(self, nn.Parameter):
-            return super().__reduce_ex__(protocol)
         with plain_tensors():
             return self.detach().__reduce_ex__(protocol)
 
+    @classmethod
+    def pass_on(cls, value: Any) -> None:
+        """Give this class to the plain tensors in `value`. A single number is not a piece."""
+        for tensor in tensors_in(value):
+            if type(tensor) is Tensor and tensor.dim():
+                tensor.__class__ = cls
 
-class ShardGradient(_SavedPlain):
-    """The gradient of a shard, when other ranks hold the rest."""
+
+class ShardGradient(_Watched):
+    """The gradient of a shard when other ranks hold the rest, or a tensor computed from one."""
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = _name_of(func)
-        if name in NORMS:
+        if name in ("norm", "linalg_norm", "linalg_vector_norm", "foreach_norm"):
             raise RuntimeError(
                 "this would be the norm of one rank's shard, and not of the whole gradient: use "
                 "minitrain.clip_grad_norm_, which returns the norm. To measure the shard itself, "
-                "detach() it first"
+                "use .square().sum()"
             )
         if name == "amp_foreach_non_finite_check_and_unscale":
             raise RuntimeError(
@@ -195,25 +167,61 @@ class ShardGradient(_SavedPlain):
                 "minitrain.LossScaler"
             )
         with plain_tensors():
-            return func(*args, **(kwargs or {}))
+            result = func(*args, **(kwargs or {}))
+        cls.pass_on(result)
+        return result
 
 
-class ElementWise(_SavedPlain):
-    """A shard, or a tensor that an optimizer has computed from one. Results inherit the class."""
+class ElementWise(_Watched):
+    """A shard, or a tensor that an optimizer has computed from one or has copied one into."""
+
+    # The calls that have passed the check, which is too slow to repeat. The arguments' types tell
+    # `torch.max(a, b)` from `torch.max(a)`.
+    passed: ClassVar[set[Any]] = set()
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = _name_of(func)
-        is_of_two = name in ("max", "min") and len(args) > 1 and isinstance(args[1], Tensor)
-        if (name in NOT_ELEMENT_WISE and not is_of_two) or name.startswith(("linalg_", "fft_")):
-            raise RuntimeError(f"this optimizer calls `{name}`, and so {_NOT_ELEMENT_WISE}")
+        call = func, *map(type, args), *(kwargs or ())
         with plain_tensors():
-            result = func(*args, **(kwargs or {}))
-        for tensor in result if isinstance(result, (list, tuple)) else [result]:
-            # An operation in place returns its first argument, which may be anybody's tensor.
-            if type(tensor) is Tensor and not (args and tensor is args[0]):
-                tensor.__class__ = ElementWise
+            if call in cls.passed:
+                result = func(*args, **(kwargs or {}))
+            elif _name_of(func) in ("numpy", "array", "tolist"):  # we could not follow the values
+                raise _refusal(_name_of(func))
+            else:
+                with _OnlyElementWise():
+                    result = func(*args, **(kwargs or {}))
+                cls.passed.add(call)
+        ElementWise.pass_on([result, *args[:1]])  # an operation in place writes to its first
         return result
+
+
+class _OnlyElementWise(PlainDispatchMode):
+    """Refuse each of torch's basic operations unless it is known to keep the elements apart."""
+
+    # How the names begin of the others that do, though torch does not tag them as pointwise.
+    ALSO = (
+        *("empty", "zero", "ones", "full", "fill", "new_", "rand", "normal", "uniform"),
+        *("copy", "to_copy", "scalar_tensor", "local_scalar_dense", "masked_fill", "index"),
+        *("bernoulli", "floor_divide", "fused_ada", "fused_sgd"),
+    )
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = _name_of(op).removeprefix("foreach_")
+        if not (op.is_view or name.startswith(self.ALSO) or _is_pointwise(name)):
+            raise _refusal(name)
+        return op(*args, **(kwargs or {}))
+
+
+def _is_pointwise(name: str) -> bool:
+    """Ask by name, since torch tags `add`, and not every variant such as `_foreach_add_`."""
+    op = getattr(torch.ops.aten, name, None)
+    if op is None or name in ("max", "min"):  # of two tensors, they come as `maximum` and `minimum`
+        return False
+    return any(torch.Tag.pointwise in getattr(op, variant).tags for variant in op.overloads())
+
+
+def _refusal(name: str) -> RuntimeError:
+    return RuntimeError(f"this optimizer calls `{name}`, and so {_NOT_ELEMENT_WISE}")
 
 
 def _name_of(func: Any) -> str:
@@ -257,10 +265,8 @@ def element_wise_only(optimizer: Optimizer) -> Iterator[None]:
 
 def _is_trusted(optimizer: Optimizer) -> bool:
     """Say whether its step can go unwatched, which saves some microseconds for each operation."""
-    cls = type(optimizer)
-    is_usual = cls in (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW)  # noqa: TID251
-    is_ours = cls.__module__.startswith("minitrain.")
-    return is_usual or is_ours or getattr(optimizer, "handles_shards", False)
+    is_known = type(optimizer).__module__.startswith(("minitrain.", "torch.optim."))
+    return is_known or getattr(optimizer, "handles_shards", False)
 
 
 def _restrict(optimizer: Optimizer, weights: Sequence[Tensor]) -> None:
@@ -270,9 +276,7 @@ def _restrict(optimizer: Optimizer, weights: Sequence[Tensor]) -> None:
     for weight in weights:
         if not isinstance(weight, ElementWise):
             weight.__class__ = _subclass(ElementWise, type(weight))
-        for value in optimizer.state.get(weight, {}).values():
-            if type(value) is Tensor:
-                value.__class__ = ElementWise
+        ElementWise.pass_on(optimizer.state.get(weight))
 
 
 def _release(optimizer: Optimizer, weights: Sequence[Tensor]) -> None:
@@ -287,7 +291,7 @@ def _release(optimizer: Optimizer, weights: Sequence[Tensor]) -> None:
 class StepHooks:
     """Hooks around the step of every optimizer, since we are not told which one has the shards.
 
-    All shards hold one such object, and the hooks are removed when the last of them is gone.
+    All units share one such object, and the hooks are removed when the last of them is gone.
     """
 
     latest: ClassVar[Callable[[], "StepHooks | None"]] = lambda: None
@@ -301,9 +305,6 @@ class StepHooks:
         hooks = StepHooks.latest() or StepHooks()
         StepHooks.latest = weakref.ref(hooks)
         return hooks
-
-    def __reduce__(self) -> Any:
-        return StepHooks.shared, ()
 
 
 def _before_step(optimizer: Optimizer, _args: Any, kwargs: Any) -> None:

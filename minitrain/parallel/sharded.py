@@ -30,7 +30,7 @@ from minitrain.parallel.full_state import (
 )
 from minitrain.parallel.overlap import TUNED, Overlap, Tuning
 from minitrain.parallel.schedule import Schedule
-from minitrain.parallel.shard import is_shard, refuse_shards
+from minitrain.parallel.shard import Shard, is_shard
 from minitrain.parallel.structure import check_wrapping
 from minitrain.parallel.unit import ROOT, Places, Policy, Unit
 
@@ -260,4 +260,13 @@ def _refuse_calls_outside_units(root: nn.Module) -> None:
     for module in root.modules():
         can_be_hooked = module not in fused and not isinstance(module, torch.jit.ScriptModule)
         if can_be_hooked and slots_of(module)[0]:
-            module.register_forward_pre_hook(refuse_shards)
+            module.register_forward_pre_hook(_refuse_shards)
+
+
+def _refuse_shards(module: nn.Module, _inputs: Any) -> None:
+    for name, parameter in slots_of(module)[0].items():
+        if isinstance(parameter, Shard) and not parameter.is_whole:
+            raise RuntimeError(
+                f"a {type(module).__name__} was called outside its unit, where its {name} is only "
+                "a shard: call it from the model's forward, or list it in `units`"
+            )

@@ -29,7 +29,7 @@ from minitrain.parallel.collectives import (
 )
 from minitrain.parallel.gradient_hooks import have_post_accumulate_hooks
 from minitrain.parallel.layout import Layout
-from minitrain.parallel.shard import Shard, make_shard, new_counter
+from minitrain.parallel.shard import Shard, StepHooks, make_shard
 from minitrain.parallel.transfer import Transfer
 
 Places = list[tuple[nn.Module, str]]  # the attributes that hold a parameter: several, if it is tied
@@ -72,16 +72,18 @@ class Unit:
             self.dtype = torch.float32
         # If the buffer is never freed and has the shards' type, they can be views of it.
         as_views = policy.stage < 3 and self.flat is flat and flat.dtype == self.dtype
-        self.data_writes = new_counter()  # its version counts the writes through a shard's `.data`
+        self.data_writes = torch.empty(0, device="cpu")  # see `Shard`
+        self.step_hooks = StepHooks.shared()
         self.shards: list[Shard] = []
         for index, piece in enumerate(self.layout.own_shards(flat)):
-            # Change the parameter in place, since an optimizer may already refer to it.
             parameter = parameters[index]
             is_whole = self.layout.world_size == 1 and piece.shape == parameter.shape
             parameter.grad = None
             parameter.data = piece.to(self.dtype, copy=not as_views)
-            self.shards.append(make_shard(parameter, is_whole, self.data_writes))
-            self.shards[index].start = self.layout.start_of_shard(index)
+            shard = make_shard(parameter)
+            shard.is_whole, shard.start = is_whole, self.layout.start_of_shard(index)
+            shard.data_writes = self.data_writes
+            self.shards.append(shard)
         if policy.stage == 3:
             self.flat.untyped_storage().resize_(0)
 

@@ -33,6 +33,21 @@ def custom(rule):
     return partial(Custom, rule=rule)
 
 
+def through_a_buffer(write):
+    """Normalise the gradient in a tensor that was not made from it, and is not in the state."""
+
+    def rule(_weight, gradient, _momentum):
+        buffer = torch.zeros(gradient.shape)
+        write(buffer, gradient)
+        return buffer / buffer.norm()
+
+    return custom(rule)
+
+
+def subclass(base):
+    return type("Subclass", (base,), {})
+
+
 def layer():
     module = nn.Linear(4, 3, bias=False)
     module.weight.data = torch.arange(12.0).view(3, 4) / 8
@@ -56,6 +71,13 @@ STOCK = ["SGD", "Adam", "AdamW", "Adagrad", "Adadelta", "Adamax", "ASGD", "NAdam
 ELEMENT_WISE = {
     **{name: getattr(optim, name) for name in [*STOCK, "RMSprop", "Rprop"]},
     **{f"foreach {name}": partial(getattr(optim, name), foreach=True) for name in STOCK},
+    **{f"a subclass of {name}": subclass(getattr(optim, name)) for name in [*STOCK, "Rprop"]},
+    **{f"its foreach {n}": partial(subclass(getattr(optim, n)), foreach=True) for n in STOCK},
+    "a fused subclass": partial(subclass(optim.AdamW), fused=True),
+    "a subclass of ours": subclass(mt.AdamW),
+    "casts": custom(lambda w, g, m: (g.bfloat16() + w.new_ones(())).to(m).type_as(w)),
+    "masks": custom(lambda w, g, m: torch.where((g > 0) & ~m.isnan(), g, 0).masked_fill(m < 0, 1)),
+    "arithmetic": custom(lambda w, g, m: (1 - g**2 / (1 + abs(m))).clip(-1, 1).view_as(w) // 0.25),
     "sign": custom(lambda w, g, m: m.sign()),
     "the larger of two": custom(lambda w, g, m: torch.max(g, m)),
 }
@@ -68,7 +90,7 @@ def test_an_element_wise_optimizer_keeps_its_bits_and_its_state_is_plain(name):
         optimizer = ELEMENT_WISE[name](model.parameters())
         weights = trained(model, optimizer)
         state = optimizer.state[model.module.weight].values()
-        assert all(type(value) is torch.Tensor for value in state)
+        assert all(type(value) in (torch.Tensor, int) for value in state)
         return weights
 
     plain = layer()
@@ -98,6 +120,13 @@ NOT_ELEMENT_WISE = {
     "the norm of .data": custom(lambda w, g, m: g * w.data.norm()),
     "the momentum's mean square": custom(lambda w, g, m: m / (m * m).mean().sqrt()),
     "each row's largest": custom(lambda w, g, m: g / g.abs().max(1, keepdim=True).values),
+    "a running sum": custom(lambda w, g, m: g.cumsum(1)),
+    "the largest, after the larger of two": custom(lambda w, g, m: g / torch.max(torch.max(g, m))),
+    "a histogram": custom(lambda w, g, m: g / torch.histc(g, 2)[0]),
+    "NumPy": custom(lambda w, g, m: g / float(abs(g.numpy()).sum())),
+    "a buffer that is added to": through_a_buffer(torch.Tensor.add_),
+    "a buffer that is assigned to": through_a_buffer(lambda b, g: b.__setitem__(..., g)),
+    "a list of buffers": through_a_buffer(lambda b, g: torch._foreach_copy_([b], [g])),
     "a matmul": custom(lambda w, g, m: (x := g.bfloat16()) @ x.T @ x),
 }
 
@@ -166,9 +195,20 @@ def test_torchs_clipping_is_refused_by_norm_and_works_by_value(foreach):
         with pytest.raises(RuntimeError, match=r"minitrain\.clip_grad_norm_"):
             nn.utils.clip_grad_norm_(model.parameters(), 1, foreach=foreach)
         nn.utils.clip_grad_value_(model.parameters(), 3.5, foreach=foreach)
-        return model.module.a.grad.detach().norm().item()
+        return model.module.a.grad.square().sum().sqrt().item()
 
     assert list(mt.simulate(job)) == [3, 3.5]
+
+
+@pytest.mark.parametrize(
+    "derive", [lambda g: g.data, torch.detach, lambda g: 2 * g, lambda g: torch.cat([g.flatten()])]
+)
+def test_what_is_computed_from_a_gradient_has_no_norm_either(derive):
+    def job():
+        with pytest.raises(RuntimeError, match="norm of one rank's shard"):
+            derive(with_gradient_3_and_4().module.a.grad).norm(2)
+
+    mt.simulate(job)
 
 
 def test_on_one_rank_torchs_clipping_sees_the_whole_gradient():
@@ -216,6 +256,6 @@ print(*mt.simulate(job, world_size=1), count())
 """
 
 
-def test_the_hooks_on_optimizers_go_with_the_last_shard(tmp_path):
+def test_the_hooks_on_optimizers_go_with_the_last_model(tmp_path):
     (script := tmp_path / "script.py").write_text(HOOKS_COME_AND_GO)
     assert run_python(script).stdout.split() == ["2", "0"]
