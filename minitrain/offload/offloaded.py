@@ -73,10 +73,8 @@ class Offloaded(Sharded):
         )
         in_order: list[Any] = self._units
         for index, unit in enumerate(in_order):
-            unit.previous, unit.following = (
-                in_order[index - 1],
-                in_order[(index + 1) % len(in_order)],
-            )
+            unit.previous = in_order[index - 1]
+            unit.previous.following = unit
         for holder in module.modules():
             if any(map(is_offloaded, holder.parameters(recurse=False))):
                 holder.register_state_dict_pre_hook(_refuse_state_dict)
@@ -90,8 +88,14 @@ class Offloaded(Sharded):
         files = self.files
 
         def step_on_piece() -> None:
+            before = _numbers_of(optimizer)
             with element_wise_only(optimizer):
                 type(optimizer).step(optimizer)
+            if _numbers_of(optimizer) != before:
+                raise TypeError(
+                    f"{type(optimizer).__name__} counts outside each parameter's state, and would "
+                    "take every piece for a step: keep the count in `state`, or use AdamW"
+                )
 
         def step(optimizer: Optimizer, closure: Callable[[], Any] | None = None) -> Any:
             loss = closure() if closure else None
@@ -249,6 +253,11 @@ def put_on_disk(tensor: Tensor, file: File) -> OnDisk:
     on_disk = OnDisk(file, tensor)
     on_disk[:] = tensor
     return on_disk
+
+
+def _numbers_of(optimizer: Optimizer) -> list[Any]:
+    values = [*vars(optimizer).values(), *optimizer.param_groups[0].values()]
+    return [value for value in values if type(value) in (int, float)]
 
 
 def _is_per_element(value: Any, weight: Tensor) -> bool:

@@ -8,7 +8,7 @@ each shard's hooks then, though there is nothing for them to see. So each kind g
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -44,9 +44,8 @@ def is_wanted(shard: Tensor, accumulator: Any) -> bool:
 def run_gradient_hooks(shard: Tensor, gradient: Tensor | None) -> Tensor | None:
     """Pass a full gradient through the hooks that `shard.register_hook` was given."""
     hooks = gradient_hooks(shard)
-    for key, hook in list(hooks.items()):
-        if not isinstance(hook, _UnlessNone):
-            hook = hooks[key] = _UnlessNone(hook)  # under the same key, so its handle still works
+    _make_conditional(hooks, lambda given: given is not None)
+    for hook in list(hooks.values()):
         if (replacement := hook(gradient)) is not None:
             gradient = replacement
     return gradient
@@ -54,25 +53,14 @@ def run_gradient_hooks(shard: Tensor, gradient: Tensor | None) -> Tensor | None:
 
 def delay_post_accumulate_hooks(shard: Tensor, await_gradient: Callable[[Tensor], bool]) -> None:
     """Make these hooks call `await_gradient` first, and run only if it says that there is one."""
-    hooks = post_accumulate_hooks(shard)
+    _make_conditional(post_accumulate_hooks(shard), await_gradient)
+
+
+def _make_conditional(hooks: dict[int, Any], condition: Callable[[Any], bool]) -> None:
     for key, hook in list(hooks.items()):
-        if not isinstance(hook, _OnceReduced):
-            hooks[key] = _OnceReduced(hook, await_gradient)
+        if getattr(hook, "func", None) is not _call_if:
+            hooks[key] = partial(_call_if, condition, hook)  # its handle removes it by this key
 
 
-@dataclass
-class _UnlessNone:
-    hook: Callable[[Tensor], Tensor | None]
-
-    def __call__(self, gradient: Tensor | None) -> Tensor | None:
-        return None if gradient is None else self.hook(gradient)
-
-
-@dataclass
-class _OnceReduced:
-    hook: Callable[[Tensor], None]
-    await_gradient: Callable[[Tensor], bool]
-
-    def __call__(self, shard: Tensor) -> None:
-        if self.await_gradient(shard):
-            self.hook(shard)
+def _call_if(condition: Callable[[Any], bool], hook: Callable[[Any], Any], tensor: Any) -> Any:
+    return hook(tensor) if condition(tensor) else None

@@ -168,6 +168,17 @@ def test_the_pieces_of_an_offloaded_weight_refuse_as_well(tmp_path):
         trained(model, model.offload(NOT_ELEMENT_WISE["the gradient's norm"](model.parameters())))
 
 
+@pytest.mark.parametrize("place", [vars, lambda optimizer: optimizer.param_groups[0]])
+def test_offload_refuses_a_count_of_steps_that_all_the_pieces_would_share(tmp_path, place):
+    class Counting(optim.SGD):
+        def step(self):
+            place(self)["steps"] = place(self).get("steps", 0) + 1
+
+    model = mt.Offloaded(layer(), [], tmp_path)
+    with pytest.raises(TypeError, match="keep the count in `state`"):
+        trained(model, model.offload(Counting(model.parameters())))
+
+
 def test_an_optimizer_may_say_that_it_handles_shards():
     def job():
         model = mt.Sharded(Weights(a=[1.0, 1.0]))
