@@ -117,6 +117,11 @@ def onednn_supports(dtype: torch.dtype) -> bool:
     return torch.ops.mkldnn._is_mkldnn_fp16_supported()
 
 
+def holders_of(storage: torch.UntypedStorage) -> int:
+    """Count the tensors that share a storage, in Python and in C++."""
+    return torch._C._storage_Use_Count(storage._cdata)
+
+
 def live_storages() -> list[torch.UntypedStorage]:
     """List the storages that Python has seen. torch has no list, but each refers to its class."""
     return [x for x in gc.get_referrers(torch.UntypedStorage) if type(x) is torch.UntypedStorage]

@@ -14,6 +14,7 @@ each operation on them:
 None of this is needed to understand ZeRO.
 """
 
+import gc
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -29,6 +30,7 @@ from minitrain.common.torch_internals import (
     clean_up_after_backward,
     flatten_rnn_weights,
     has_storage,
+    holders_of,
     in_backward,
     version_of,
 )
@@ -89,13 +91,14 @@ def _guarded_call(
     elif func == _SET_DATA:
         raise guards[0].write_error()
 
-    versions = [version_of(guard.unit.flat) for guard in guards]
+    before = [(version_of(guard.unit.flat), holders_of(guard.storage)) for guard in guards]
     older_nodes = [base_of(x).grad_fn for x in inputs]  # `x.type_as(w)` may be x itself
     result = func(*args, **kwargs)
-    for guard, version in zip(guards, versions, strict=True):
+    for guard, (version, holders) in zip(guards, before, strict=True):
         if version_of(guard.unit.flat) != version:
             guard.unit.gathered = None
             raise guard.write_error()
+        guard.known_holders += holders_of(guard.storage) - holders
         for tensor in tensors_in(result):
             if guard.is_view(tensor):
                 guard.mark(tensor)
@@ -106,27 +109,59 @@ def _guarded_call(
 
 
 class BufferGuard:
-    """Watches over the views of one unit's buffer."""
+    """Watches over the views of one unit's buffer.
+
+    A few ways to make a view, such as `other.data = weight`, are not shown to `FullWeight`. So we
+    count the tensors that hold the buffer's storage. If a forward leaves more than we have seen it
+    make, we search for the others.
+    """
 
     def __init__(self, unit: Unit) -> None:
         self.unit, self.storage = unit, unit.flat.untyped_storage()
         self.version = unit.version  # of the shards, in the latest forward
+        self.known_holders = 0
+        # During forward, its views are kept alive: one that died would hide a new one in the count.
+        self.views: list[Tensor] | None = None
+        self.is_worth_searching = unit.policy.stage == 3
         attention = nn.MultiheadAttention  # noqa: TID251
         modules = (module for places in unit.places for module, _ in places)
         self.has_stock_attention = any(isinstance(module, attention) for module in modules)
 
     def begin_forward(self, weights: Sequence[Tensor], version: int) -> None:
-        self.version = version
+        self.version, self.views, self.known_holders = version, [], holders_of(self.storage)
         # torch's attention evaluates with its fused kernel only if the weights are plain tensors.
         if torch.is_grad_enabled() or not self.has_stock_attention:
             for weight in weights:
                 self.mark(weight)
 
+    def end_forward(self) -> None:
+        has_unknown = self.views is not None and holders_of(self.storage) > self.known_holders
+        if has_unknown and self.is_worth_searching and not in_backward():
+            # The search is slow, and compiled code makes views in every step that are not Python's.
+            self.is_worth_searching = self.mark_unknown_views()
+        self.views = None
+
+    def mark_unknown_views(self) -> bool:
+        """Search all of Python's objects for views that lack the class. Say if there were any."""
+        tensors = (x for x in gc.get_objects() if issubclass(type(x), Tensor))
+        with DisableTorchFunctionSubclass():
+            found = [x for x in tensors if type(x) is not FullWeight and self.is_view(x)]
+        for view in found:
+            if type(view) is Tensor:
+                self.mark(view)
+            else:  # it has a class of its own to keep
+                view.data = view.data.clone()
+        return bool(found)
+
     def is_view(self, tensor: Tensor) -> bool:
-        return has_storage(tensor) and tensor.untyped_storage() is self.storage
+        if tensor is self.unit.flat or not has_storage(tensor):
+            return False
+        return tensor.untyped_storage() is self.storage
 
     def mark(self, view: Any) -> None:
         view.guard, view.__class__ = self, FullWeight
+        if self.views is not None:
+            self.views.append(view)
 
     def make_readable(self) -> None:
         # Below stage 3 the buffer stays, but after a step it has old values until the next gather.

@@ -98,6 +98,7 @@ class Schedule:
 
     @disable_compiler
     def after_forward(self, unit: Unit, _module: nn.Module, _inputs: Any, output: Any) -> Any:
+        self.guards[unit].end_forward()
         output = map_tensors(partial(self.watch, unit), output)
         if unit not in self.held:
             unit.release()
