@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
+from minitrain.common.master_links import master_of
 from minitrain.common.pieces import batches, multiply_, piece_by_piece
 from minitrain.common.rounding import same_rounding_everywhere
 from minitrain.parallel.shard import sum_over_gradients
@@ -92,7 +93,9 @@ def clip_grad_norm_(params: Tensor | Iterable[Tensor], max_norm: float) -> Tenso
     """
     if not max_norm >= 0:
         raise ValueError(f"max_norm must be 0 or more, not {max_norm}")
-    parameters = [params] if isinstance(params, Tensor) else list(params)
+    given = [params] if isinstance(params, Tensor) else params
+    # Count each gradient once. A half weight shares its gradient with its master (chapter 5).
+    parameters = list({master_of(p): p for p in given}.values())
     norm = sum_over_gradients(parameters, _sum_of_squares).sqrt()
     factor = (max_norm / (norm + 1e-6)).clamp(max=1.0).float()
     multiply_([p.grad for p in parameters if p.grad is not None], factor)

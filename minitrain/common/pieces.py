@@ -80,11 +80,11 @@ def condensed(tensors: list[Tensor]) -> list[Tensor]:
 
 def _fit_one_kernel(tensors: list[Tensor]) -> bool:
     # An offloaded gradient is in a file, and only acts like a tensor.
-    if not tensors or not all(isinstance(x, Tensor) for x in tensors):
+    if not tensors or not isinstance(first := tensors[0], Tensor):
         return False
-    if tensors[0].device.type != FOREACH_DEVICE or tensors[0].dtype != torch.float32:
+    if first.device.type != FOREACH_DEVICE or first.dtype != torch.float32:
         return False
-    return all(not x.is_sparse and _are_alike(x, tensors[0]) for x in tensors)
+    return all(isinstance(x, Tensor) and not x.is_sparse and _are_alike(x, first) for x in tensors)
 
 
 def _are_alike(a: Tensor, b: Tensor) -> bool:

@@ -86,6 +86,14 @@ def test_clipping_the_models_parameters_clips_the_masters(clip):
     assert run.trained.grad.item() == pytest.approx(1)  # clipping adds 1e-6 to the norm
 
 
+def test_our_clipping_counts_a_gradient_once_under_both_its_names():
+    model = nn.Linear(1, 1, bias=False)
+    masters = mt.MasterWeights(model, torch.bfloat16)
+    (8 * model.weight).sum().backward()
+    assert mt.clip_grad_norm_([*model.parameters(), *masters.parameters()], 1.0) == 8
+    assert model.weight.grad.item() == pytest.approx(1)
+
+
 def test_a_write_survives_copy_to_model_and_spares_the_other_elements():
     model = ones_layer(2)
     model.weight.data[0, 1] = 0.125 + 2**-20
