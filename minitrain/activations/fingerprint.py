@@ -13,23 +13,19 @@ Floats on a GPU are the exception. Some kernels there add in any order, so two c
 differ in their last bits, and we compare sums of the floats themselves, with a tolerance.
 """
 
-import ctypes
-import hashlib
 import math
 import zlib
 from collections import defaultdict
 from functools import cache
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from minitrain.common.pieces import memory_of
 from minitrain.common.torch_internals import has_storage, no_dispatch_modes, no_function_modes
 
-COLUMNS = 1021  # a prime, so that the rows of the fold do not line up with those of the tensor
-INTEGERS = {1: torch.uint8, 2: torch.int16}  # by an element's bytes. Wider ones are read as int32.
-SMALL = 2**21  # bytes. Up to here NumPy is quicker, and beyond it torch, which has threads.
+COLUMNS = 509  # a prime, so that the rows of the fold do not line up with those of the tensor
 
 # Where sums may round differently, two tensors count as equal if they differ by less than this
 # share of their norm, or by less than four roundings of the coarsest float type in the run.
@@ -49,23 +45,21 @@ class Fingerprint(NamedTuple):
         return f"{self.dtype} {tuple(self.shape)}"
 
 
-def fingerprint(tensor: Tensor, every_byte: bool = False) -> Fingerprint:
-    """Sum the tensor up, in one pass over its memory. With `every_byte`, hash it instead."""
+def fingerprint(tensor: Tensor, every_byte: bool = False, values: bool = True) -> Fingerprint:
+    """Sum the tensor up, in one pass over its memory.
+
+    With `every_byte`, the checksum is of the tensor itself. Without `values`, there is none.
+    """
     # This is no part of the model, so modes such as autocast and FLOP counters must not see it.
     with no_function_modes(), no_dispatch_modes():
         result = Fingerprint(tensor.dtype, tensor.shape, tensor.requires_grad, [], [])
-        for part in _dense_parts(tensor):
+        for part in _dense_parts(tensor) if values else []:
             part, order = _in_memory_order(part)
             result.exact.append(order)
-            if every_byte:
-                part = part.cpu()
-                result.exact.append(hashlib.sha256(_bytes_of(part)).digest())
-            elif _may_round_differently(part):
-                result.sums.append(_sum_of_floats(part))
-            elif part.is_cpu and part.nbytes <= SMALL:
-                result.exact.append(_checksum(_bytes_of(part)))
+            if every_byte or _is_on_cpu(part):
+                result.exact.append(_checksum(part.cpu(), fold=not every_byte))
             else:
-                result.sums.append(_sum_of_bits(part))
+                result.sums.append(_sums_on_device(part))
     return result
 
 
@@ -106,10 +100,9 @@ def is_workspace(saved: Fingerprint, operation: str) -> bool:
     return False
 
 
-def _may_round_differently(tensor: Tensor) -> bool:
-    if tensor.is_cpu or torch.are_deterministic_algorithms_enabled():
-        return False
-    return tensor.is_floating_point() and tensor.itemsize > 1
+def _is_on_cpu(tensor: Tensor) -> bool:
+    """A function of its own, so that tests can take the GPU's path without one."""
+    return tensor.is_cpu
 
 
 def _dense_parts(tensor: Any) -> list[Tensor]:
@@ -142,37 +135,33 @@ def _in_memory_order(tensor: Tensor) -> tuple[Tensor, list[int]]:
     return view.contiguous(), [] if order == dims else order
 
 
-def _bytes_of(tensor: Tensor) -> memoryview:
-    """View a contiguous CPU tensor's memory. `numpy()` would forbid ZeRO-3 ever to free it."""
-    return memoryview((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr()))
-
-
-def _checksum(data: memoryview) -> int:
-    """Fold the whole rows of 32-bit integers, and take a CRC of their totals and of the rest."""
-    end = len(data) - len(data) % (4 * COLUMNS)
-    if end == 0:
+def _checksum(tensor: Tensor, fold: bool) -> int:
+    """Fold the whole rows of 64-bit integers, and take a CRC of their totals and of the rest."""
+    data = memory_of(tensor)
+    rows = len(data) // (8 * COLUMNS)
+    if not fold or rows < 2:
         return zlib.crc32(data)
-    totals = np.frombuffer(data[:end], np.int32).reshape(-1, COLUMNS).sum(0, dtype=np.int32)
-    return zlib.crc32(data[end:], zlib.crc32(totals.data))
+    integers = torch.frombuffer(data, dtype=torch.int64, count=rows * COLUMNS)
+    totals = integers.view(rows, COLUMNS).sum(0)  # they wrap around, which does no harm
+    return zlib.crc32(data[8 * rows * COLUMNS :], zlib.crc32(totals.numpy().data))
 
 
-def _sum_of_bits(tensor: Tensor) -> Tensor:
-    bits = _flat(tensor).view(INTEGERS.get(tensor.itemsize, torch.int32))
-    return _weighted_fold(bits, bits.dtype)  # the totals wrap around, which does no harm
-
-
-def _sum_of_floats(tensor: Tensor) -> Tensor:
-    """Return the weighted fold and the norm. A change of norm d moves the first by about d."""
-    flat, wide = _flat(tensor), torch.promote_types(tensor.dtype, torch.float32)
+def _sums_on_device(tensor: Tensor) -> Tensor:
+    """Return the weighted fold of the bits, or else that of the floats, and their norm."""
+    flat = tensor.detach().as_strided([tensor.numel()], [1])
+    is_float = flat.is_floating_point() and flat.itemsize > 1
+    if not is_float or torch.are_deterministic_algorithms_enabled():
+        bits = flat.view({1: torch.uint8, 2: torch.int16}.get(flat.itemsize, torch.int32))
+        return _weighted_fold(bits, bits.dtype)
+    wide = torch.promote_types(flat.dtype, torch.float32)
     return torch.stack([_weighted_fold(flat, wide), torch.linalg.vector_norm(flat, dtype=wide)])
 
 
-def _flat(tensor: Tensor) -> Tensor:
-    return tensor.detach().as_strided([tensor.numel()], [1])
-
-
 def _weighted_fold(flat: Tensor, dtype: torch.dtype) -> Tensor:
-    """Add up rows of COLUMNS elements, and then those totals, each times a random weight."""
+    """Fold, and add up the totals, each times a random weight.
+
+    If the floats change by a vector of norm d, the result changes by about d.
+    """
     rows, rest = divmod(flat.numel(), COLUMNS)
     totals = flat[: rows * COLUMNS].view(rows, COLUMNS).sum(0, dtype=dtype)  # (COLUMNS,)
     totals[:rest].add_(flat[rows * COLUMNS :])

@@ -18,7 +18,7 @@ from functools import wraps
 from typing import Any, NamedTuple, ParamSpec, TypeVar, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
 from minitrain.activations.fingerprint import Fingerprint, differing, fingerprint, is_workspace
@@ -80,7 +80,7 @@ class Recompute:
 
     `keep` names operations whose results are stored instead of computed again: "attention",
     "matmul", "convolution", or any such as `torch.ops.aten.gelu`. With `check`, the two runs are
-    compared by a hash of every byte that they save, in place of a quick fingerprint. That is slow.
+    compared by a checksum of every byte that they save, and not by a quick fingerprint. It is slow.
     """
 
     def __init__(self, keep: Iterable[Any] = (), check: bool = False) -> None:
@@ -102,6 +102,7 @@ class _Saved(NamedTuple):
     fingerprint: Fingerprint
     base: weakref.ref[Tensor]  # the tensor itself, or the one that it is a view of
     version: int  # a counter that each change in place raises
+    weight: Tensor | None  # the tensor, if it is a parameter or a view of one
 
     def was_changed(self, tensor: Tensor | None) -> bool:
         return tensor is not None and version_of(tensor) != self.version
@@ -137,8 +138,12 @@ class _Region:
         return result
 
     def note(self, tensor: Tensor) -> _Saved:
-        base = weakref.ref(base_of(tensor))
-        return _Saved(fingerprint(tensor, every_byte=self.check), base, version_of(tensor))
+        # A weight is alive anyway, so we keep it, as autograd would. Backward then gets the first
+        # run's, and its values need no comparing.
+        base = base_of(tensor)
+        weight = tensor if isinstance(base, nn.Parameter) and not self.check else None
+        summary = fingerprint(tensor, every_byte=self.check, values=weight is None)
+        return _Saved(summary, weakref.ref(base), version_of(tensor), weight)
 
     @_never_compiled
     def pack(self, tensor: Tensor) -> int:
@@ -167,7 +172,7 @@ class _Region:
             )
         if number in self.different and not is_workspace(first.fingerprint, operation):
             raise _went_differently(f"saved other values in {first.fingerprint}, for {operation}")
-        return tensor
+        return tensor if first.weight is None else first.weight
 
     def run_again(self) -> None:
         args, kwargs = self.arguments.load()

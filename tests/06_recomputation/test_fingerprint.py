@@ -31,8 +31,7 @@ def differ(first, second, **options):
 
 @pytest.fixture
 def as_on_a_gpu(monkeypatch):
-    monkeypatch.setattr(module, "SMALL", 0)
-    monkeypatch.setattr(module, "_may_round_differently", torch.is_floating_point)
+    monkeypatch.setattr(module, "_is_on_cpu", lambda _: False)
 
 
 @pytest.mark.parametrize("change", CHANGES)
@@ -44,7 +43,7 @@ def test_a_change_is_seen(size, dtype, change):
     assert not differ(x, x.clone())
 
 
-@given(st.sampled_from(FLOATS), st.sampled_from([9, 5000, module.SMALL]), st.integers(0))
+@given(st.sampled_from(FLOATS), st.sampled_from([9, 5000, 2**21]), st.integers(0))
 def test_the_last_bit_of_any_element_is_seen_even_beside_nan(dtype, size, position):
     x, position = torch.randn(size).to(dtype), position % (size - 2)
     x[-2], x[-1] = math.nan, math.inf
@@ -83,7 +82,7 @@ def test_a_tensor_without_values_is_not_read():
 
 
 def test_check_sees_the_one_swap_that_the_fold_cannot():
-    x = torch.randn(2, COLUMNS)
+    x = torch.randn(2, COLUMNS, dtype=torch.float64)
     assert (differ(x, x.flip(0)), differ(x, x.flip(0), every_byte=True)) == (False, True)
 
 

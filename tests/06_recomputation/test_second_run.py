@@ -46,8 +46,22 @@ def test_a_value_that_changes_between_the_runs_is_an_error(source, check):
 def test_a_lambda_in_a_loop_is_an_error_since_its_variable_has_moved_on():
     y = leaf(2)
     for block in [nn.Linear(2, 2) for _ in range(3)]:
-        y = mt.recompute(lambda y: block(y), y)  # noqa: B023
+        y = mt.recompute(lambda y: block(y).sin(), y)  # noqa: B023
     assert_refused(y)
+
+
+@pytest.mark.parametrize("change", ["layer", "data"])
+def test_backward_uses_the_weights_of_the_first_run(change):
+    def run(call):
+        layers, x = [nn.Linear(2, 2)], leaf(3, 2)
+        y = call(lambda x: layers[0](x.sin()), x)
+        if change == "layer":
+            layers[0] = nn.Linear(2, 2)
+        else:
+            layers[0].weight.data = torch.ones(2, 2)
+        return torch.autograd.grad(y.sum(), x)
+
+    assert_plain(run)
 
 
 @pytest.mark.parametrize("change", ["rate", "submodule", "hook removed", "hook added"])
