@@ -1,16 +1,17 @@
 """Writing text with a trained model, one token at a time, with a key-value cache."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
-from minitrain.llama import Llama
+from minitrain.common.torch_internals import forward_hooks, is_compiled
+from minitrain.llama import Llama, Rotation, for_a_fused_kernel
 from minitrain.loss import evaluating
 from minitrain.model import GPT
 
@@ -89,99 +90,98 @@ class KVCache:
 
     Attention is causal, so a new token changes nothing at the positions before it. And all that it
     needs from them is their keys and values. So we call the model's own `forward`, with two
-    changes: its blocks get only the newest position, and attention gets the kept keys and values.
+    changes: its blocks get only the new positions, and attention gets the kept keys and values.
 
-    Use it with dropout and gradients off. A model that is no GPT or Llama reads the whole text.
+    Use it with dropout and gradients off.
     """
 
     def __init__(self, model: nn.Module) -> None:
         self.model: Any = model
+        self.tokens: list[int] = []  # the text that has been read
         self.kept: deque[tuple[Tensor, Tensor]] = deque()  # keys and values, for each block in turn
-        self.is_right: bool | None = None  # for this model, once `_agrees` has found out
-        self._embedded = torch.empty(0)  # the text that they came from: (1, length, width)
-        self._goes_on = False  # the text that is being read is that one, plus one token
 
     def next_logits(self, tokens: list[int]) -> Tensor:
         """Return the logits after `tokens`. It is quick if they are the last call's plus one."""
-        model = self.model
-        inputs = torch.tensor([tokens], device=next(model.parameters()).device)
-        if not (isinstance(model, GPT | Llama) and hasattr(model, "final_norm")):
-            return model(inputs)[0, -1]
-        # Only the last position needs logits.
-        with model.final_norm.register_forward_hook(lambda _, __, x: _last_position(x)):
-            # Once the context is full, the window slides. Every token then gets a new position,
-            # and has less before it, so no key or value would be right for the next call.
-            if self.is_right is False or len(tokens) in (1, model.config.context):
-                return model(inputs)[0, -1]
-            logits = self._read(inputs)
-            if self.is_right is None:
-                self.is_right = self._agrees(inputs, logits)
-            return logits
+        return self._read(tokens) if self.suits_model else self._call_model(tokens)
 
-    def _read(self, inputs: Tensor) -> Tensor:
-        """Run the model. It embeds all the tokens, which is cheap, and gets the positions right."""
-        with ExitStack() as hooks, _ReplacedAttention(self._attend):
-            for block in self.model.blocks:
-                hooks.enter_context(block.register_forward_pre_hook(self._before_block))
-            return self.model(inputs)[0, -1]
-
-    def _before_block(self, block: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
-        if block is next(iter(self.model.blocks)):
-            x, before = inputs[0], self._embedded
-            self._goes_on = len(before) > 0 and torch.equal(x[:, :-1], before)
-            self._embedded = x
-            if not self._goes_on:
-                self.kept.clear()
-        return _last_position(inputs) if self._goes_on else inputs
-
-    def _attend(self, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
-        """The three are (1, their heads, positions, head width)."""
-        keys, values = self._without_copies(key), self._without_copies(value)
-        if self._goes_on:
-            old_keys, old_values = self.kept.popleft()
-            keys = key = torch.cat([old_keys, keys], dim=2)
-            values = value = torch.cat([old_values, values], dim=2)
-            # The newest token may see all the others. `is_causal` would take it for position 0.
-            options |= {"is_causal": False, "enable_gqa": True}
-        self.kept.append((keys, values))
-        return F.scaled_dot_product_attention(query, key, value, **options)
-
-    def _without_copies(self, heads: Tensor) -> Tensor:
-        """On some GPUs a Llama repeats its shared heads (see `for_a_fused_kernel`). Keep one."""
-        count = heads.shape[1]
-        copies = count // getattr(self.model.config, "kv_heads", count)
-        return heads[:, ::copies].clone() if copies > 1 else heads
-
-    def _agrees(self, inputs: Tensor, logits: Tensor) -> bool:
-        """Read the last token once more, through the cache, and compare with the `logits`.
-
-        They differ if a hook or a changed layer looks at other positions than its own, outside
-        attention. Such a model has to read the whole text for each token.
-        """
-        if len(self.kept) != len(self.model.blocks):  # its attention is not fused, or not causal
-            return False
-        self._embedded = self._embedded[:, :-1]
-        self.kept = deque((keys[:, :, :-1], values[:, :, :-1]) for keys, values in self.kept)
-        with suppress(IndexError, RuntimeError, TypeError):  # it may insist on those positions
-            error = (self._read(inputs) - logits).abs().max()
+    @cached_property
+    def suits_model(self) -> bool:
+        """Whether the cache gives this model's logits. If not, each call reads the whole text."""
+        with suppress(AttributeError, IndexError, RuntimeError, TypeError, ValueError):
+            if not _is_plain(self.model):
+                return False
+            # A layer may be gone, be rewired, or mix positions. So try both ways on a few tokens.
+            probe = [token % self.model.config.vocab_size for token in (3, 1, 4)]
+            expected = self._call_model(probe)
+            self._read(probe[:-1])
+            error = (self._read(probe) - expected).abs().max()
             # Rounding changes the last digits. Half of them must agree.
-            return bool(error <= torch.finfo(logits.dtype).eps ** 0.5 * logits.abs().max())
+            return bool(error <= torch.finfo(expected.dtype).eps ** 0.5 * expected.abs().max())
         return False
 
+    def _call_model(self, tokens: list[int]) -> Tensor:
+        device = next(self.model.parameters()).device
+        return self.model(torch.tensor([tokens], device=device))[0, -1]
 
-class _ReplacedAttention(TorchFunctionMode):
-    """Inside this, a call of torch's fused causal attention goes to `attend`."""
+    def _read(self, tokens: list[int]) -> Tensor:
+        """Run the model. It embeds all the tokens, which is cheap, and gets the positions right."""
+        # Once the context is full, the window slides. Every token then has a new position, and
+        # less before it, so no key or value is right any more, and we start again.
+        start = len(self.tokens) if tokens[:-1] == self.tokens else 0
+        if start == 0:
+            self.kept.clear()
+        self.tokens = []  # in case the call is interrupted
+        blocks, new = self.model.blocks, len(tokens) - start
+        attentions = {block.attention for block in blocks}
+        try:
+            for attention in attentions:
+                attention.forward = partial(self._attend, attention, start)
+            with (
+                blocks[0].register_forward_pre_hook(lambda _, xs: (xs[0][:, -new:], *xs[1:])),
+                self.model.final_norm.register_forward_hook(lambda _, __, x: x[:, -1:]),
+            ):
+                logits = self._call_model(tokens)  # of the last position alone
+        finally:
+            for attention in attentions:
+                del attention.forward  # which uncovers the class's own again
+        self.tokens = list(tokens)
+        return logits
 
-    def __init__(self, attend: Callable[..., Tensor]) -> None:
-        self.attend = attend
+    def _attend(
+        self, attention: Any, start: int, x: Tensor, rotation: Rotation | None = None
+    ) -> Tensor:
+        """Stand in for `attention.forward`. `x` is (1, new positions, width)."""
+        # The queries, keys and values are (1, their heads, new positions, head width).
+        if rotation:  # it is a Llama
+            cos, sin = rotation
+            query, key, value = attention.project(x, (cos[start:], sin[start:]))
+        else:
+            heads = attention.qkv(x).unflatten(-1, (3 * attention.config.heads, -1))
+            query, key, value = heads.transpose(1, 2).chunk(3, dim=1)
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func is F.scaled_dot_product_attention and kwargs.get("is_causal") and len(args) == 3:
-            func = self.attend
-        return func(*args, **kwargs)
+        if start > 0:
+            keys, values = self.kept.popleft()
+            key, value = torch.cat([keys, key], dim=2), torch.cat([values, value], dim=2)
+            # The newest token may see all the others. `is_causal` would take it for position 0.
+            y = F.scaled_dot_product_attention(query, key, value, enable_gqa=True)
+        else:
+            qkv = for_a_fused_kernel(query, key, value, dropout=0.0)
+            y = F.scaled_dot_product_attention(*qkv, is_causal=True, enable_gqa=True)
+        self.kept.append((key, value))
+        return attention.out(y.transpose(1, 2).flatten(2))
 
 
-def _last_position(value: Any) -> Any:
-    """Cut a tensor (..., length, width) to length 1, or each in a tuple, such as a rotation."""
-    return tuple(map(_last_position, value)) if isinstance(value, tuple) else value[..., -1:, :]
+def _is_plain(model: nn.Module) -> bool:
+    """Tell whether this is a GPT or a Llama whose blocks nobody but minitrain has hooked.
+
+    Any other hook may count on seeing the whole text, as one does that steers certain positions.
+    """
+    if not isinstance(model, GPT | Llama) or any(map(is_compiled, model.modules())):
+        return False
+    attentions = [block.get_submodule("attention") for block in model.blocks]
+    if any("forward" in vars(attention) for attention in attentions):  # `_read` needs that place
+        return False
+    forwards = [module.forward for module in (model, *model.blocks, *attentions)]
+    hooks = [hook for module in model.modules() for hook in forward_hooks(module)]
+    functions = (fn.func if isinstance(fn, partial) else fn for fn in forwards + hooks)
+    return all(str(fn.__module__).startswith("minitrain.") for fn in functions)

@@ -97,6 +97,11 @@ def slots_of(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     return module._parameters, module._buffers
 
 
+def forward_hooks(module: nn.Module) -> list[Any]:
+    """List the hooks that run before and after this one module's forward."""
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
 def function_modes() -> list[Any]:
     """List the `TorchFunctionMode`s that are on, for a recomputation to run under them again."""
     return torch.overrides._get_current_function_mode_stack()

@@ -75,13 +75,13 @@ def test_keys_and_values_are_copied_only_if_no_kernel_shares_them(monkeypatch, c
 @torch.no_grad()
 def test_on_a_t4_a_prompt_is_read_by_a_fused_kernel_and_the_cache_keeps_no_copies(monkeypatch):
     model = mt.Llama(LLAMA)
-    expected = KVCache(model).next_logits([3, 1, 4])
+    expected = (cache := KVCache(model)).next_logits([3, 1, 4])
     with gpus.as_on("old cuda"), monkeypatch.context() as patch:
         patch.setattr(gpus, "STOCK", lambda *_, **__: pytest.fail("attention was written out"))
-        KVCache(model).next_logits([3, 1, 4])
+        cache.next_logits([3, 1, 4])
     monkeypatch.setattr(torch.Tensor, "is_cuda", True)
     assert_same_bits((cache := KVCache(model)).next_logits([3, 1, 4]), expected)
-    assert cache.is_right
+    assert cache.suits_model
     assert {x.shape[1] for pair in cache.kept for x in pair} == {LLAMA.kv_heads}
 
 

@@ -13,6 +13,7 @@ from support import Spy, assert_same_bits, assert_same_in_float64, gpt_configs, 
 from torch import nn
 
 import minitrain as mt
+from minitrain.common.rank_state import on_this_rank
 from minitrain.hub import architectures
 from minitrain.loss import evaluating
 from minitrain.sampling import KVCache, draw, generate, likeliest
@@ -71,8 +72,13 @@ def test_each_token_is_read_once_and_only_the_last_predicts(config):
 def text_and_last_length(model):
     """Write four tokens. Also return how many positions the last call of a block computed."""
     lengths = []
-    model.blocks[0].mlp.register_forward_hook(lambda _, __, y: lengths.append(y.shape[1]))
-    return generate(model, PROMPT, 4), lengths[-1]
+
+    def note(module, inputs, output):
+        if module is model.blocks[0].mlp:
+            lengths.append(output.shape[1])
+
+    with nn.modules.module.register_module_forward_hook(on_this_rank(note)):
+        return generate(model, PROMPT, 4), lengths[-1]
 
 
 def without_its_last_norm(model):
@@ -80,21 +86,32 @@ def without_its_last_norm(model):
     model.forward = lambda tokens: model.token_embedding(tokens) @ model.token_embedding.weight.T
 
 
-def negate_the_rest(block, inputs, y):
-    return torch.cat([y[:, :2], -y[:, 2:]], dim=1)
+def steering(positions):
+    """Add a vector at these positions of the text, as one does to steer a model."""
+
+    def hook(block, inputs, y):
+        y[:, positions] += torch.arange(y.shape[-1])
+
+    return lambda model: model.blocks[0].register_forward_hook(hook)
+
+
+class Shifted(nn.Module):
+    def forward(self, x):
+        return x.roll(1, 1)
 
 
 CACHED = {
-    "hook": lambda model: model.blocks[0].register_forward_hook(lambda _, __, y: -y),
     "layer": lambda model: setattr(model.blocks[1], "mlp", nn.Tanh()),
-    "flipped": lambda model: model.register_forward_pre_hook(lambda _, args: args[0].flip(1)),
+    "shared block": lambda model: model.blocks.append(model.blocks[0]),
     "LoRA": lambda model: mt.add_lora(model, 2),
     "NF4": mt.quantize_nf4,
 }
 NOT_CACHED = {
-    "from the third on": lambda model: model.blocks[0].register_forward_hook(negate_the_rest),
-    "shifted": lambda model: model.blocks[0].register_forward_hook(lambda _, __, y: y.roll(1, 1)),
-    "indexed": lambda model: model.blocks[0].register_forward_hook(lambda _, __, y: y + y[:, 1]),
+    "steered at the end": steering(-1),
+    "steered in the prompt": steering(slice(3)),
+    "steered after the prompt": steering(slice(3, None)),
+    "flipped": lambda model: model.register_forward_pre_hook(lambda _, args: args[0].flip(1)),
+    "shifted": lambda model: setattr(model.blocks[0], "mlp", Shifted()),
     "no attention": lambda model: setattr(model.blocks[0], "forward", lambda x, *_: x),
     "no last norm": without_its_last_norm,
 }
@@ -110,14 +127,14 @@ def test_a_changed_model_gives_its_own_logits_and_is_cached_if_it_can_be(config,
         for end in range(3, len(text)):
             expected = model(torch.tensor([text[:end]]))[0, -1]
             assert_same_in_float64(cache.next_logits(text[:end]), expected)
-    assert bool(cache.is_right) == (change in CACHED)
+    assert cache.suits_model == (change in CACHED)
 
 
-def test_attention_that_is_written_out_or_sees_the_future_is_not_cached(monkeypatch):
+def test_attention_that_is_written_out_is_cached_but_not_one_that_sees_the_future(monkeypatch):
     def look_at_all(self, x):
         return F.scaled_dot_product_attention(*self.qkv(x)[:, None].chunk(3, dim=-1))[:, 0]
 
-    assert text_and_last_length(build(mt.GPTConfig(width=16, fused_attention=False)))[1] == 6
+    assert text_and_last_length(build(mt.GPTConfig(width=16, fused_attention=False)))[1] == 1
     monkeypatch.setattr(mt.model.Attention, "forward", look_at_all)
     assert text_and_last_length(build(mt.GPTConfig(width=16)))[1] == 6
 
@@ -132,7 +149,7 @@ def test_a_global_hook_leaves_the_cache_on_and_the_cache_leaves_no_hook():
     with nn.modules.module.register_module_forward_hook(note):
         generate(model, PROMPT, 3)
         assert model(PROMPT[None]).shape[1] == len(PROMPT)
-    assert lengths == [3, 1, 1, 1, 3]  # the prompt, its last token again, two new ones, and ours
+    assert lengths[-4:] == [3, 1, 1, 3]  # the prompt, two new tokens, and our own call
 
 
 def test_wrapped_and_sharded_models_write_the_same_and_are_cached(on_ranks):
