@@ -1,7 +1,8 @@
 """GPT-2's architecture: embeddings, a stack of blocks, and the embeddings again as the output.
 
 Vaswani et al., "Attention Is All You Need": https://arxiv.org/abs/1706.03762
-Radford et al., "Language Models are Unsupervised Multitask Learners": https://github.com/openai/gpt-2
+Radford et al., "Language Models are Unsupervised Multitask Learners":
+https://github.com/openai/gpt-2
 
 Each block, and its attention and its MLP, maps (batch, length, width) to the same shape.
 """

@@ -1282,7 +1282,7 @@ for name, Model, Optimizer in [
     twin, losses = train(Model, Optimizer, steps=20)
     same = all(a.equal(b) for a, b in zip(ours.parameters(), twin.parameters(), strict=True))
     print(f"{name:30} loss {losses[-1]:.6f}, the same weights to the last bit: {same}")
-    # On macOS and Windows, mt.AdamW does a few sums in two steps. docs/training.md says why.
+    # On macOS and Windows, mt.AdamW does a few sums in two steps, which changes the last bits.
     if sys.platform == "linux" or Optimizer is not mt.AdamW:
         assert same, "the same operations in the same order should train to the same bits"
 

@@ -17,7 +17,7 @@ from minitrain.common.pieces import GPU_BATCH, PIECE
 from minitrain.cost.activations import plan_activations
 from minitrain.cost.hardware import attention_bytes, cuda_has
 from minitrain.cost.job import Job
-from minitrain.measure.formulas import FP32, state_bytes
+from minitrain.measure.formulas import FP32, chunked_loss_bytes, decoding_bytes, state_bytes
 from minitrain.measure.memory import KINDS
 from minitrain.parallel.data_parallel import BUCKET_BYTES
 from minitrain.quantized.adamw8bit import BLOCK
@@ -133,13 +133,10 @@ def _in_the_loss(job: Job, activations: int) -> Iterator[Moment]:
     config, size, tokens = job.stage.config, job.dtype.itemsize, job.tokens_at_once
     vocabulary, width = config.vocab_size, config.width
     if job.loss_chunk:
-        # One chunk's logits, in fp32 and rounded, and copies of the two inputs in another type.
         # Only CUDA multiplies half matrices into fp32. Elsewhere the loss widens them first.
-        half = size if size < FP32 else 0
-        widened = FP32 if half and not cuda_has(job.dtype, job.hardware.kernels) else 0
-        chunk = min(job.loss_chunk, tokens) * (vocabulary * (FP32 + half) + 2 * width * FP32)
-        copies = tokens * width * (size + widened) + job.weights.head * max(widened, half)
-        yield Moment(0, activations, chunk + copies)
+        widened = FP32 if size < FP32 and not cuda_has(job.dtype, job.hardware.kernels) else 0
+        temporaries = chunked_loss_bytes(config, tokens, job.loss_chunk, size, widened)
+        yield Moment(0, activations, temporaries)
         return
     # The log-probabilities are saved. Their gradient and the logits' come on top, and when two of
     # those three have gone, the head's gradient.
@@ -163,8 +160,7 @@ def _in_a_block(job: Job, finished: int, earlier: int, working: int) -> Iterator
     # Backward starts with the MLP's last matmul: its operands and its results.
     vectors = tokens * (wide + width) * (size + _emulated(job))
     matmul = vectors + trained.matrix * size + job.weights.matrix * _emulated(job)
-    # NF4 is decoded into fp32, by way of int32 indices, and then rounded.
-    decoding = job.weights.matrix * (FP32 + 2) if job.quantize else 0
+    decoding = decoding_bytes(job.weights.matrix) if job.quantize else 0
     temporaries = waiting + max(matmul, decoding) + _in_unfused_attention(job)
     # Later on there can be as many vectors again, or a CPU's fp32 copies of attention's eight,
     # beside the other matrices' gradients. And a matmul can overlap with the decoding.

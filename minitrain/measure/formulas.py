@@ -81,6 +81,23 @@ def activation_bytes(config: GPTConfig, sequences: int, dtype: torch.dtype = tor
     return config.layers * block_activation_bytes(config, sequences, dtype) + ends + once
 
 
+def chunked_loss_bytes(config: Any, tokens: int, chunk: int, size: int, widened: int) -> int:
+    """Return the temporaries of chapter 14's loss: a chunk's logits, and copies in another type.
+
+    A number takes `size` bytes, and `widened` more if matmuls are made on fp32 copies.
+    """
+    vocabulary, width = config.vocab_size, config.width
+    half = size if size < FP32 else 0  # the logits are in fp32, and in half precision rounded too
+    logits = min(chunk, tokens) * (vocabulary * (FP32 + half) + 2 * width * FP32)
+    copies = tokens * width * (size + widened) + vocabulary * width * max(widened, half)
+    return logits + copies
+
+
+def decoding_bytes(weights: int) -> int:
+    """NF4 is decoded into fp32, by way of int32 indices, and then rounded."""
+    return weights * (FP32 + 2)
+
+
 def matmul_flops(weights: int, tokens: int) -> int:
     """Return linear layers' FLOPs in forward: a product and a sum for each weight and token."""
     return 2 * weights * tokens
