@@ -10,6 +10,7 @@ values. replay.py sets the second run up so that they do, and fingerprint.py che
 Chen et al., Training Deep Nets with Sublinear Memory Cost: https://arxiv.org/abs/1604.06174
 """
 
+import copy
 import sys
 import weakref
 from collections.abc import Callable, Iterable
@@ -20,6 +21,7 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar, cast
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
+from torch.overrides import TorchFunctionMode
 
 from minitrain.activations.fingerprint import Fingerprint, differing, fingerprint, is_workspace
 from minitrain.activations.keep import KeptResults, operations_named
@@ -43,7 +45,7 @@ REMEDY = """\
 The function must do the same in both runs. Look for what has changed since forward:
 - A variable, an attribute, an array, an iterator or a generator of your own: work the value out \
 before the call, and pass it in as an argument.
-- A cache that the function adds to: turn it off, in transformers with use_cache=False.
+- A cache or a list that the function adds to: turn it off, or add to it outside the function.
 - A weight that was changed, frozen or unfrozen: wait until after backward.
 - The buffers of a module that it runs without calling it, or in compiled code: give recompute \
 that module.
@@ -90,9 +92,6 @@ class Recompute:
     def __call__(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         if not torch.is_grad_enabled():
             return fn(*args, **kwargs)
-        # The second run would add to such a cache again, and may well save the same values.
-        if any(hasattr(type(x), "get_seq_length") for x in (*args, *kwargs.values())):
-            raise RuntimeError("recompute cannot replay a transformers cache: set use_cache=False")
         return _Region(fn, self).run(args, kwargs)
 
 
@@ -127,7 +126,7 @@ class _Region:
         self.stop_early = False
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self.arguments = _SavedArguments(args, kwargs)
+        self.arguments = _SavedArguments(*_with_own_caches(args, kwargs))
         with (
             self.modules.recording(),
             self.kept.recording(),
@@ -175,7 +174,7 @@ class _Region:
         return tensor if first.weight is None else first.weight
 
     def run_again(self) -> None:
-        args, kwargs = self.arguments.load()
+        args, kwargs = _with_own_caches(*self.arguments.load())
         self.second, self.collected, self.recomputed = [], [], {}
         with (
             self.conditions.restored(),
@@ -222,6 +221,29 @@ def _refuse_backward(_: None) -> Tensor:
         "backward cannot go through recompute's second run. The function must not run a backward "
         "pass of its own, and must return what the loss needs, rather than add it to a list."
     )
+
+
+def _with_own_caches(args: Any, kwargs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Copy each key-value cache of `transformers` among the arguments, but not its tensors.
+
+    Its models give their blocks one by default, and each block adds to it. The second run needs
+    the cache as the first run found it, and must not add to the caller's again.
+    """
+
+    def own(value: Any) -> Any:
+        if not hasattr(type(value), "get_seq_length"):
+            return value
+        with _SharingTensors():
+            return copy.deepcopy(value)
+
+    return tuple(map(own, args)), {name: own(value) for name, value in kwargs.items()}
+
+
+class _SharingTensors(TorchFunctionMode):
+    """Inside this, the deep copy of a tensor is the tensor itself."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return args[0] if func is Tensor.__deepcopy__ else func(*args, **(kwargs or {}))
 
 
 class _SavedArguments:

@@ -98,11 +98,12 @@ def test_any_other_cache_is_an_error():
 
 @pytest.mark.parametrize("lora", [False, True])
 @pytest.mark.parametrize("padded", [False, True])
-def test_the_layers_of_transformers_and_peft_work_without_their_cache(padded, lora):
+@pytest.mark.parametrize("use_cache", [False, True])
+def test_the_layers_of_transformers_and_peft_work_and_fill_a_cache_once(use_cache, padded, lora):
     transformers, peft = map(pytest.importorskip, ["transformers", "peft"])
     shape = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "vocab_size": 9}
 
-    def run(call, use_cache=False):
+    def run(call):
         config = transformers.LlamaConfig(num_hidden_layers=2, **shape)
         model = transformers.LlamaForCausalLM(config)
         for layer in model.model.layers:
@@ -111,12 +112,13 @@ def test_the_layers_of_transformers_and_peft_work_without_their_cache(padded, lo
             options = peft.LoraConfig(r=2, lora_dropout=0.1, init_lora_weights=False)
             model = peft.get_peft_model(model, options)
         tokens, mask = torch.randint(9, (1, 3)), torch.tensor([[1, 1, 0 if padded else 1]])
-        model(tokens, mask, labels=tokens, use_cache=use_cache).loss.backward()
-        return gradients(model)
+        output = model(tokens, mask, labels=tokens, use_cache=use_cache)
+        for keep_graph in (True, False):  # so each layer runs three times
+            output.loss.backward(retain_graph=keep_graph)
+        keys = [layer.keys for layer in output.past_key_values.layers] if use_cache else []
+        return gradients(model), keys
 
     assert_plain(run)
-    with pytest.raises(RuntimeError, match="use_cache=False"):
-        run(mt.recompute, use_cache=True)
 
 
 @pytest.mark.parametrize("draw", [random.random, np.random.rand], ids=["python", "numpy"])
