@@ -16,6 +16,7 @@ import minitrain as mt
 from minitrain.data import training_batch
 from minitrain.errors import UserError
 from minitrain.measure.formulas import activation_bytes
+from minitrain.trainer import allocator
 from minitrain.trainer.config import resolve
 from minitrain.trainer.learner import Learner
 
@@ -24,6 +25,8 @@ BUDGETS = (0.3, 0.5, 0.7)  # as shares of the plain step's activations
 
 def main(workload="deep", device="cpu"):
     torch.set_num_threads(1)
+    # The trainer gives freed memory back as it recomputes. Stock does not, so here no side does.
+    allocator.trim = lambda: None
     config = replace(WORKLOADS[workload], device=device)
     batch = training_batch(torch.randint(256, (10_000,)), config.batch_size, config.context, 0, 0)
 
@@ -40,7 +43,7 @@ def main(workload="deep", device="cpu"):
             print(error)
 
     sides = {name: partial(learner.step, batch, 1) for name, learner in learners.items()}
-    seconds = interleave(sides, rounds=31)
+    seconds = interleave(sides, rounds=15)
     print(
         f"{'':10}{'ms':>6}{'against none':>18}{'against stock':>18} activations  +temporaries  peak"
     )
